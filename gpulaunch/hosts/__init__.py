@@ -1,0 +1,18 @@
+"""Text to hosts: hostfiles in every common dialect, `--hosts` entries and batch allocations."""
+
+from .batch import allocation
+from .devices import parse_devices
+from .formats import FORMATS
+from .model import Host, Hostfile
+from .parse import parse_hosts
+from .source import read_hostfile
+
+__all__ = [
+    "FORMATS",
+    "Host",
+    "Hostfile",
+    "allocation",
+    "parse_devices",
+    "parse_hosts",
+    "read_hostfile",
+]
