@@ -1,0 +1,84 @@
+"""The lab's fixtures, and the rules for skipping. docs/development.md describes both."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+from lab import CHECKOUT, Lab, Machine
+
+NO_GPU = "needs a real NVIDIA GPU"
+
+
+@pytest.fixture
+def lab(tmp_path_factory):
+    with _new_lab(tmp_path_factory) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def module_lab(tmp_path_factory):
+    with _new_lab(tmp_path_factory) as lab:
+        yield lab
+
+
+@pytest.fixture
+def machine(request, tmp_path_factory):
+    real_gpus = request.node.get_closest_marker("gpu") is not None
+    with Machine([tmp_path_factory.getbasetemp()], real_gpus) as machine:
+        yield machine
+
+
+@pytest.fixture(scope="session")
+def ucx_python():
+    return _interpreter(".venv-ucx")
+
+
+@pytest.fixture(scope="session")
+def oldest_python():
+    return _interpreter(".venv-oldest")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_real_gpu():
+        pytest.skip(NO_GPU)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refuse_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip_in_ci((yield))
+
+
+def _refuse_skip_in_ci(report):
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason != NO_GPU:
+            report.outcome = "failed"
+            report.longrepr = f"In CI only a missing GPU may skip a test, not this: {reason}"
+    return report
+
+
+def _new_lab(tmp_path_factory):
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to make test hosts out of namespaces")
+    return Lab(shared=[tmp_path_factory.getbasetemp()])
+
+
+def _interpreter(environment):
+    python = CHECKOUT / environment / "bin/python"
+    if not python.exists():
+        pytest.skip(f"needs {environment}, which `make test` creates")
+    return str(python)
+
+
+@functools.cache
+def _has_real_gpu():
+    probe = "import pynvml; pynvml.nvmlInit(); pynvml.nvmlDeviceGetHandleByIndex(0)"
+    result = subprocess.run([sys.executable, "-c", probe], capture_output=True, timeout=60)
+    return result.returncode == 0
