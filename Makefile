@@ -1,0 +1,59 @@
+PYTHON ?= python3
+# An ordinary user's tests share the real /tmp and ports, so they run one at a time.
+JOBS ?= $(if $(filter 0,$(shell id -u)),3,0)
+DEBIAN_PACKAGES = openssh-server openssh-client iproute2 nftables gcc libc6-dev \
+	zsh tcsh fish slurm-wlm munge chromium
+
+UV = .venv/bin/uv
+INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D)/bin/python
+NEW_ENVIRONMENT = $(UV) venv --quiet --allow-existing --python .venv/bin/python $(@D)
+
+.PHONY: demo test lint environments system-packages
+
+demo: .venv/.demo
+	PATH="$(CURDIR)/.venv/bin:$$PATH" gpulaunch run hostfiles/localhost -- python examples/array_sum.py
+
+test: system-packages environments
+	.venv/bin/pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+environments: .venv/.dev .venv-ucx/.installed .venv-oldest/.installed
+
+system-packages:
+	@missing=$$(for package in $(DEBIAN_PACKAGES); do \
+		dpkg-query -Wf '$${Status}' $$package 2>/dev/null | grep -q 'ok installed' || echo $$package; \
+	done); \
+	if [ -z "$$missing" ]; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing; \
+	else \
+		echo "Some tests need these Debian packages, or their like:" $$missing >&2; \
+	fi
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet uv
+
+.venv/.demo: pyproject.toml | $(UV)
+	$(INSTALL) --editable . numpy
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(UV)
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# distributed-ucxx pins its own release of distributed, so it gets an environment of its own.
+.venv-ucx/.installed: pyproject.toml | $(UV)
+	$(NEW_ENVIRONMENT)
+	$(INSTALL) --editable . distributed-ucxx-cu13 dask-cuda numpy pandas
+	@touch $@
+
+.venv-oldest/.installed: pyproject.toml | $(UV)
+	$(NEW_ENVIRONMENT)
+	$(INSTALL) --editable . dask==2025.5.0 distributed==2025.5.0 numpy
+	@touch $@
