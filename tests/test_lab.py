@@ -178,3 +178,22 @@ def test_contexts_fail_as_they_do_on_a_real_driver(machine, visible, how, error)
     machine.set_gpus([Gpu(), Gpu(broken=True)])
     result = machine.run(sys.executable, "-c", CONTEXT, how, env={"CUDA_VISIBLE_DEVICES": visible})
     assert result.stdout == f"CUDA_ERROR_{error}\n"
+
+
+def test_ucx_starts_beside_simulated_gpus(lab, ucx_python):
+    code = """if True:
+        import ucxx
+        from cuda.core import Device
+        Device(0).set_current()
+        ucxx.init({"TLS": "tcp,cuda_copy"})
+        print("transports:", *ucxx.get_active_transports())
+    """
+    assert "transports: tcp\n" in lab.host("a", gpus=1).run(ucx_python, "-c", code).stdout
+
+
+def test_signals_reach_the_command_itself(machine):
+    code = "import time; print(flush=True); [time.sleep(0.01) for _ in range(6000)]"
+    process = machine.popen(sys.executable, "-c", code, stdout=subprocess.PIPE)
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == -signal.SIGINT

@@ -14,7 +14,7 @@ from .places import program
 MiB = 2**20
 GiB = 2**30
 SOURCES = Path(__file__).with_name("nvidia")
-LIBRARIES = {"libnvidia-ml.so.1": "nvml.c", "libcuda.so.1": "cuda.c"}
+LIBRARIES = {"libnvidia-ml.so.1": ["nvml.c"], "libcuda.so.1": ["cuda.c", "cuda_ucx.c"]}
 DRIVER_STATES = ("ok", "not-loaded", "mismatch", "hang")
 FIELDS = ("name", "pci", "memory", "affinity", "utilization", "temperature", "processes", "mig")
 
@@ -130,6 +130,6 @@ def _build(name):
     with tempfile.TemporaryDirectory() as directory:
         library = Path(directory, name)
         flags = ["-shared", "-fPIC", "-Wall", "-Wextra", f"-Wl,-soname,{name}"]
-        sources = [SOURCES / LIBRARIES[name], SOURCES / "machine.c"]
+        sources = [SOURCES / source for source in [*LIBRARIES[name], "machine.c"]]
         subprocess.run([program("gcc"), *flags, "-o", library, *sources, "-ldl"], check=True)
         return library.read_bytes()

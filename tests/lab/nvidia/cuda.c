@@ -14,6 +14,7 @@
     X(CUDA_ERROR_INVALID_DEVICE, 101)      \
     X(CUDA_ERROR_INVALID_CONTEXT, 201)     \
     X(CUDA_ERROR_OPERATING_SYSTEM, 304)    \
+    X(CUDA_ERROR_NOT_SUPPORTED, 801)       \
     X(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, 803)
 
 #define AS_CONSTANT(name, code) name = code,
@@ -126,3 +127,5 @@ int cuGetErrorName(int result, const char **name) {
     *name = NULL;
     return CUDA_ERROR_INVALID_VALUE;
 }
+
+int cuGetErrorString(int result, const char **text) { return cuGetErrorName(result, text); }

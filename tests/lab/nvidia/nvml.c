@@ -1,4 +1,4 @@
-/* A stand-in for libnvidia-ml.so.1: what gpulaunch, distributed and dask-cuda ask of it. */
+/* A stand-in for libnvidia-ml.so.1: what gpulaunch, distributed, dask-cuda and ucxx ask of it. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -188,6 +188,12 @@ int nvmlDeviceGetMemoryInfo(handle h, struct memory_info *memory) {
             memory->used += t.machine->processes[i].memory;
     if (memory->used > memory->total) memory->used = memory->total;
     memory->free = memory->total - memory->used;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetBAR1MemoryInfo(handle h, struct memory_info *memory) {
+    LOOK_UP(h, "memory");
+    *memory = (struct memory_info){.total = 256 << 20, .free = 256 << 20};
     return SUCCESS;
 }
 
