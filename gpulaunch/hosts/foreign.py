@@ -11,7 +11,7 @@ _FROM_ANSIBLE = "ansible all -i INVENTORY --list-hosts | tail -n +2 > hostfile"
 
 # The first match wins. The file's text is never shown: it may be a secret.
 _KINDS = (
-    (r"\0", "a binary file", _LIST),
+    (r"\0", "a binary file (it has NUL bytes)", _LIST),
     (r"^-----BEGIN ", "a key or a certificate", f"{_LIST}; a key goes to --ssh-private-key"),
     (r"^[^#\n]*\b(ssh-\w+|ecdsa-[\w-]+) AAAA", "a list of SSH keys", _LIST),
     (r"\A#! ?/", "a script", _LIST),

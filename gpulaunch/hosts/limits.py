@@ -21,7 +21,7 @@ def too_large(where: str) -> HostfileError:
 
 def too_many_hosts(where: str, *evidence: str) -> HostfileError:
     what = f"the list grows past the limit of {MAX_HOSTS:,} hosts"
-    fix = "look for a range with a digit too many"
+    fix = "look for a range with a digit too many, or for ranges that overlap"
     return HostfileError(Problem(where, what, fix, evidence))
 
 

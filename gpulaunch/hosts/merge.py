@@ -10,6 +10,7 @@ from .colon import Colons
 from .entries import Entry
 from .formats import Format
 from .keys import MPICH_ONLY, parse_port
+from .limits import MAX_HOSTS, too_many_hosts
 from .mistakes import Line, Mistake, Mistakes, quoted
 from .model import Host
 from .names import Target
@@ -65,6 +66,8 @@ class _Merger:
             identity = name.lower(), keys.get("port")
             machine = self.machines.get(identity)
             if machine is None:
+                if len(self.machines) == MAX_HOSTS:
+                    raise too_many_hosts(entry.line.where)
                 machine = self.machines[identity] = _Machine(name)
             machine.learn(keys, entry)
             if entry.role == "master":

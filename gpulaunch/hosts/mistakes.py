@@ -37,11 +37,13 @@ class Mistakes:
     def __init__(self, source: str) -> None:
         self._source = source
         self._found: dict[tuple[int, str], Problem] = {}
+        self._count = 0
 
     def add(self, line: Line, mistake: Mistake) -> None:
-        problem = Problem(line.where, mistake.what, mistake.fix, (printable(line.text.strip()),))
+        problem = Problem(line.where, mistake.what, mistake.fix, (printable(line.text),))
         self._found[line.number, mistake.what] = problem
-        if len(self._found) >= _ENOUGH:
+        self._count += 1
+        if self._count >= _ENOUGH:
             self.raise_any()
 
     def raise_any(self) -> None:
@@ -56,7 +58,7 @@ class Mistakes:
             if kinds[kind] <= _SHOWN_OF_A_KIND and len(shown) < _SHOWN:
                 shown.append(problem)
         if hidden := len(self._found) - len(shown):
-            about = "at least " if len(self._found) >= _ENOUGH else ""
+            about = "at least " if self._count >= _ENOUGH else ""
             shown.append(Problem(self._source, f"and {about}{hidden} more like these"))
         raise HostfileError(*shown)
 

@@ -19,6 +19,7 @@ from .rapids import split_settings
 
 # Left by joining files, pasting from a web page, and DOS: byte-order mark, zero-width space, ^Z.
 _INVISIBLE = "\ufeff\u200b\x1a"
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[mK]")  # As `grep --color` leaves in a pipe.
 _FIRST_WORD = re.compile(r"\s*+([^\s#]++)")
 
 
@@ -48,7 +49,7 @@ def parse_file_text(text: str, format: str | None, source: str) -> Hostfile:
 def _tidy(text: str) -> str:
     for character in _INVISIBLE:
         text = text.replace(character, "")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse(text: str, format: Format, source: str, place: Callable[[int], str]) -> Hostfile:
@@ -57,8 +58,6 @@ def _parse(text: str, format: Format, source: str, place: Callable[[int], str]) 
     entries, skipped = split_boilerplate(_entries(lines, format, mistakes), format)
     hosts = merge(entries, format, mistakes)
     mistakes.raise_any()
-    if len(hosts) > MAX_HOSTS:
-        raise too_many_hosts(source)
     if not hosts:
         what = "names no hosts" + (", only loopback and multicast addresses" if skipped else "")
         fix = "write one host on each line; localhost is this machine"
@@ -74,7 +73,7 @@ def _lines(text: str, source: str, place: Callable[[int], str]) -> list[Line]:
         if content in lines:
             lines[content].times += 1
         elif content and (first := _FIRST_WORD.match(content)):
-            lines[content] = Line(place(number), number, content)
+            lines[content] = Line(place(number), number, content.strip())
             # First words are hosts: enough to refuse most overlong files without parsing them.
             first_words.add(first[1])
             if len(first_words) > MAX_HOSTS:

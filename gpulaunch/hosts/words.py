@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from .limits import MAX_MENTIONS
 from .mistakes import Mistake, quoted
 
 # Word processors and wikis turn straight quotes into curly ones.
@@ -20,7 +21,7 @@ _LIST = rf"{_PLAIN} (?: \s*+ , \s*+ (?= [0-9] | GPU- | MIG- ) {_PLAIN} )*+"
 _WORD = re.compile(
     rf"""
       (?P<comment> \# | // )
-    | (?P<comma> , )
+    | (?P<comma> , [\s,]*+ )
     | (?P<key> (?P<devices> devices\b ) | [a-z][\w-]*+ ) \s*+ = \s*+
       (?P<value> {_QUOTED}
         | (?= [\w-]++ = )                           # none: the next key follows
@@ -33,7 +34,8 @@ _WORD = re.compile(
 )
 
 
-class Word(NamedTuple):
+@dataclass(slots=True)
+class Word:
     text: str
     key: str | None
     """Set for `key=text`."""
@@ -42,13 +44,17 @@ class Word(NamedTuple):
 
 def words(line: str) -> Iterator[Word]:
     after_comma = False
-    for found in _WORD.finditer(line):
-        if found["comment"]:
+    for count, found in enumerate(_WORD.finditer(line)):
+        kind = found.lastgroup
+        if kind == "comment":
             return
-        if not found["comma"]:
-            key = found["key"]
-            yield Word(_unquoted(found["value"] if key else found[0]), key, after_comma)
-        after_comma = bool(found["comma"])
+        if count > MAX_MENTIONS:
+            raise Mistake("the line has too many words", "write one host on each line")
+        if kind == "value":
+            yield Word(_unquoted(found["value"]), found["key"], after_comma)
+        elif kind != "comma":
+            yield Word(_unquoted(found[0]), None, after_comma)
+        after_comma = kind == "comma"
 
 
 def _unquoted(text: str) -> str:
