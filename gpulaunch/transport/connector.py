@@ -1,0 +1,97 @@
+"""Chooses a host's transport, and owns what all logins share."""
+
+from __future__ import annotations
+
+import resource
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from gpulaunch.errors import LoginError, Problem
+from gpulaunch.hosts.model import Host
+from gpulaunch.transport.askpass import Askpass
+from gpulaunch.transport.base import Login, Pipe, Prompter
+from gpulaunch.transport.failure import Failure
+from gpulaunch.transport.openssh import OpenSsh
+from gpulaunch.transport.pacing import Clock
+from gpulaunch.transport.passwords import Keyring
+from gpulaunch.transport.person import Person
+from gpulaunch.transport.process import open_local
+from gpulaunch.transport.srun import open_step
+
+if TYPE_CHECKING:
+    from gpulaunch.transport.native.dialer import Dialer
+
+OPEN_FILES = 10240
+"""Enough for 1,000 hosts with any transport, and the most that macOS grants."""
+
+
+class Connector:
+    """Opens pipes to hosts, any number at once. Close the pipes before leaving its block."""
+
+    def __init__(self, login: Login, prompter: Prompter | None = None) -> None:
+        self.login = login
+        self._person = Person(prompter)
+        self._keyring = Keyring(self._person)
+        self._askpass = Askpass()
+        self._dialer: Dialer | None = None
+
+    @property
+    def prompter(self) -> Prompter | None:
+        """Who is asked. Set it to None to ask no more; answers already given still serve."""
+        return self._person.prompter
+
+    @prompter.setter
+    def prompter(self, prompter: Prompter | None) -> None:
+        self._person.prompter = prompter
+
+    async def __aenter__(self) -> Self:
+        _allow_many_files()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await self._person.close()
+            if self._dialer:
+                await self._dialer.close()
+        finally:
+            self._askpass.close()
+
+    async def open(self, host: Host, timeout: float) -> Pipe:
+        """Log in, or raise LoginError. Time in a queue or at a prompt does not count."""
+        clock = Clock(timeout)
+        try:
+            with self._person.login():
+                async with clock.running():
+                    return await self._open(host, clock)
+        except Failure as failure:
+            raise LoginError(replace(failure.problem, where=host.name)) from None
+        except OSError as error:
+            raise LoginError(Problem(host.name, f"cannot log in from here: {error}")) from error
+
+    async def _open(self, host: Host, clock: Clock) -> Pipe:
+        if self.login.transport == "srun":
+            return await open_step(host, self.login.srun_args, clock)
+        if host.is_local:
+            return await open_local()
+        if self.login.transport == "openssh":
+            return await self._openssh.open(host, clock)
+        if self._dialer is None:
+            with clock.paused(), warnings.catch_warnings(action="ignore"):
+                from gpulaunch.transport.native.dialer import Dialer  # Slow, and it warns.
+            self._dialer = Dialer(self.login, self._keyring, self._askpass)
+        return await self._dialer.open(host, clock)
+
+    @cached_property
+    def _openssh(self) -> OpenSsh:
+        return OpenSsh(self.login, self._keyring, self._askpass)
+
+
+def _allow_many_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # A login that runs out of files will say so.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

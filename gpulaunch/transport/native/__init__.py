@@ -1,0 +1,1 @@
+"""SSH inside this process. Only this package imports asyncssh."""

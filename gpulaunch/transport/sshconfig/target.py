@@ -1,0 +1,145 @@
+"""A destination, and the settings that the config gives it."""
+
+from __future__ import annotations
+
+import getpass
+import hashlib
+import os
+import pwd
+import re
+import socket
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from gpulaunch.hosts.model import Host
+from gpulaunch.transport.base import Login
+from gpulaunch.transport.failure import Failure
+from gpulaunch.transport.sshconfig.syntax import config_error
+
+JUMP = re.compile(r"(?:ssh://)?(?:(.+)@)?(?:\[(.+)\]|([^:/]+))(?::(\d{1,5}))?/?")
+SHELL_SYNTAX = re.compile(r"""^-|[\s'`"$;&<>|(){}]|\\$""")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What would stand on ssh's command line."""
+
+    name: str
+    user: str | None = None
+    port: int | None = None
+
+    def __post_init__(self) -> None:
+        # Both can end up in a ProxyCommand or a `Match exec`, which a shell runs.
+        for word in (self.name, self.user or ""):
+            if SHELL_SYNTAX.search(word):
+                raise Failure(f"{word!r} cannot be the name of a host or a user")
+
+    @classmethod
+    def of(cls, host: Host, login: Login) -> Destination:
+        return cls(host.name, host.user or login.ssh_username, host.port or login.ssh_port)
+
+
+@dataclass
+class Target:
+    """The settings for one destination, by lower-case keyword."""
+
+    alias: str
+    hostname: str
+    settings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def get(self, keyword: str, default: str = "") -> str:
+        """A setting's first word; empty for `none`."""
+        word = self.settings.get(keyword, (default,))[0]
+        return "" if word.lower() == "none" else word
+
+    def enabled(self, keyword: str, *, default: bool = False) -> bool:
+        return self.get(keyword, "yes" if default else "no").lower() not in ("no", "false")
+
+    def paths(self, keyword: str, *defaults: str) -> list[Path]:
+        words = self.settings.get(keyword, defaults)
+        return [self.path(word) for word in words if word.lower() != "none"]
+
+    def path(self, word: str) -> Path:
+        return Path(os.path.expanduser(self.expand(word, variables=True)))
+
+    @property
+    def user(self) -> str:
+        return self.get("user") or local_user()
+
+    @property
+    def port(self) -> int:
+        return int(self.get("port", "22"))
+
+    @property
+    def proxy_command(self) -> str:
+        return self.expand(self.get("proxycommand"))
+
+    @property
+    def jumps(self) -> tuple[Destination, ...]:
+        """The hosts of its ProxyJump, nearest first."""
+        hops = []
+        for hop in filter(None, self.expand(self.get("proxyjump")).split(",")):
+            if not (parts := JUMP.fullmatch(hop)) or int(parts[4] or 22) not in range(1, 65536):
+                raise config_error("the SSH config", f"ProxyJump {hop} is not [user@]host[:port]")
+            hops.append(Destination(parts[2] or parts[3], parts[1], int(parts[4] or 0) or None))
+        return tuple(hops)
+
+    @property
+    def first_server(self) -> str:
+        """A name that is equal for targets whose logins all begin at the same sshd."""
+        if jumps := self.jumps:
+            return jumps[0].name
+        return self.get("proxycommand") or f"{self.hostname}:{self.port}"
+
+    def expand(self, text: str, *, variables: bool = False) -> str:
+        """Replace `%h` and its kind and, if asked, `${NAME}`."""
+
+        def value(token: re.Match[str]) -> str:
+            found = self._tokens().get(token[1]) if token[1] else os.environ.get(token[2])
+            if found is None:
+                raise config_error("the SSH config", f"{token[0]} in {text} has no value")
+            return found
+
+        return re.sub(r"%(.)|\$\{(\w+)\}" if variables else "%(.)", value, text)
+
+    def _tokens(self) -> dict[str, str]:
+        here, jump = socket.gethostname(), self.get("proxyjump")
+        connection = f"{here}{self.hostname}{self.port}{self.user}{jump}"
+        return {
+            "%": "%",
+            "C": hashlib.sha1(os.fsencode(connection), usedforsecurity=False).hexdigest(),
+            "d": str(Path.home()),
+            "h": self.hostname,
+            "i": str(os.getuid()),
+            "j": jump,
+            "k": self.get("hostkeyalias") or self.alias,
+            "L": here.partition(".")[0],
+            "l": here,
+            "n": self.alias,
+            "p": str(self.port),
+            "r": self.user,
+            "u": local_user(),
+        }
+
+
+@cache
+def local_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container may run under a number that has no name.
+        pass
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+def private_key(login: Login) -> Path | None:
+    """The file of --ssh-private-key. Unlike one in the config, it has to exist."""
+    if login.ssh_private_key is None:
+        return None
+    path = Path(os.path.expanduser(login.ssh_private_key)).absolute()
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        raise Failure(f"cannot read the private key {path}", "check --ssh-private-key")
+    return path
