@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from gpulaunch.transport.failure import CHECK_KEY, Failure, printable, unanswered
 from gpulaunch.transport.passwords import Dialogue, is_password
@@ -42,7 +43,7 @@ class Caller:
     host: str
     login: asyncio.Timeout
     failure: Exception | None = None
-    questions: set[asyncio.Task[None]] = field(default_factory=set)
+    calls: set[asyncio.Task[None]] = field(default_factory=set)
 
 
 class Askpass:
@@ -53,6 +54,7 @@ class Askpass:
         self._server: asyncio.Server | None = None
         self._starting = asyncio.Lock()
         self._callers: dict[str, Caller] = {}
+        self._calls: set[asyncio.Task[None]] = set()
 
     @property
     def directory(self) -> Path:
@@ -84,14 +86,17 @@ class Askpass:
             raise
         finally:
             del self._callers[ticket]
-            for question in caller.questions:
-                question.cancel()
+            for call in caller.calls:
+                call.cancel()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         if self._server:
             self._server.close()
         if self._directory:
             self._directory.cleanup()
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
 
     async def _start(self) -> None:
         async with self._starting:
@@ -100,15 +105,19 @@ class Askpass:
                 script = self.directory / "askpass"
                 script.write_text(f'#!/bin/sh\nexec {shlex.join(relay)} "$1"\n')
                 script.chmod(0o700)
-                self._server = await asyncio.start_unix_server(self._serve, relay[-1])
+                self._server = await asyncio.start_unix_server(self._accept, relay[-1])
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        call = asyncio.create_task(self._serve(reader, writer))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(ConnectionError, ValueError):
             ticket, kind, prompt = (await reader.read()).decode(errors="replace").split("\0")
             if (caller := self._callers.get(ticket)) and kind != "none":  # "none" only informs.
-                question = asyncio.create_task(_reply(caller, kind, prompt.strip(), writer))
-                caller.questions.add(question)
-                await asyncio.wait([question])
+                caller.calls.add(cast(asyncio.Task[None], asyncio.current_task()))
+                await _reply(caller, kind, prompt.strip(), writer)
 
 
 async def _reply(caller: Caller, kind: str, prompt: str, writer: asyncio.StreamWriter) -> None:
@@ -117,7 +126,8 @@ async def _reply(caller: Caller, kind: str, prompt: str, writer: asyncio.StreamW
     except Exception as error:
         # Given no answer, ssh would try an empty password. So the relay waits while ssh is ended.
         caller.failure = error
-        caller.login.reschedule(0)
+        if not caller.login.expired():
+            caller.login.reschedule(0)
         await asyncio.Future()
 
 

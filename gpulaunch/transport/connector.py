@@ -57,7 +57,7 @@ class Connector:
             if self._dialer:
                 await self._dialer.close()
         finally:
-            self._askpass.close()
+            await self._askpass.close()
 
     async def open(self, host: Host, timeout: float) -> Pipe:
         """Log in, or raise LoginError. Time in a queue or at a prompt does not count."""

@@ -62,7 +62,7 @@ class OpenSsh:
         self._keyring = keyring
         self._askpass = askpass
         self._config = SshConfig(login.ssh_config)
-        self._pacer = Pacer()
+        self._pacer = Pacer(keyring.person)
 
     async def open(self, host: Host, clock: Clock) -> ProcessPipe:
         destination = Destination.of(host, self._login)
@@ -73,7 +73,9 @@ class OpenSsh:
             server, jumps, name = "unknown", False, host.name
         else:
             server, jumps, name = target.first_server, bool(target.jumps), target.hostname
-            options += [f"{k}={v}" for k, v in NEWER_PLAIN_PIPE.items() if target.get(k.lower())]
+            options += [
+                f"{k}={v}" for k, v in NEWER_PLAIN_PIPE.items() if k.lower() in target.settings
+            ]
             if target.get("controlpersist", "no") in ("no", "false"):
                 options.append("ControlMaster=no")  # Others' sessions would end with ours.
 

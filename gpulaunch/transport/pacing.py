@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from gpulaunch.transport.failure import Dropped, timed_out
+from gpulaunch.transport.person import Person
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ class Clock:
 class Gate:
     """Lets a few logins run at once. A slow one loses its place, so dead hosts block nobody."""
 
-    def __init__(self, width: int, lease: float) -> None:
+    def __init__(self, person: Person, width: int, lease: float) -> None:
+        self._person = person
         self._places = asyncio.Semaphore(width)
         self._lease = lease
 
@@ -72,6 +74,11 @@ class Gate:
 
         with clock.paused():
             await self._places.acquire()
+            try:  # While a person types, logins would only pile up at the server.
+                await self._person.idle()
+            except BaseException:
+                self._places.release()
+                raise
         expiry = asyncio.get_running_loop().call_later(self._lease, leave)
         try:
             yield
@@ -82,10 +89,10 @@ class Gate:
 class Pacer:
     """Keeps a crowd of logins within what one sshd, and this machine's CPU, can take."""
 
-    def __init__(self) -> None:
+    def __init__(self, person: Person) -> None:
         # By default sshd starts to drop connections at ten logins in progress.
-        self._servers: dict[Hashable, Gate] = defaultdict(lambda: Gate(width=8, lease=2))
-        self._everyone = Gate(width=128, lease=1)
+        self._servers: dict[Hashable, Gate] = defaultdict(lambda: Gate(person, width=8, lease=2))
+        self._everyone = Gate(person, width=128, lease=1)
 
     async def run(self, server: Hashable, clock: Clock, attempt: Callable[[], Awaitable[T]]) -> T:
         """Make the attempt when `server`, the first one on its way, has room for it."""

@@ -32,6 +32,7 @@ class Person:
         self._logins = 0
         self._change = asyncio.Event()
         self._new_keys: list[tuple[str, str]] = []
+        self._last_new_key = 0.0
         self._key_question: asyncio.Task[None] | None = None
         self._verdicts: dict[tuple[str, str], bool] = {}
 
@@ -66,6 +67,8 @@ class Person:
         """Have an unknown host key accepted, along with those of other logins, or raise."""
         key = (host, fingerprint)
         if key not in self._verdicts and self.prompter:
+            if key not in self._new_keys:
+                self._last_new_key = asyncio.get_running_loop().time()
             self._new_keys.append(key)
             self._change.set()
             if self._key_question is None:
@@ -76,6 +79,11 @@ class Person:
         if not self._verdicts[key]:
             raise declined_key()
 
+    async def idle(self) -> None:
+        """Wait until the questions asked so far are off the screen."""
+        async with self._screen:
+            pass
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -85,7 +93,7 @@ class Person:
         with suppress(TimeoutError):
             while not at_once and len(self._new_keys) < self._logins:
                 self._change.clear()
-                async with asyncio.timeout(STRAGGLER_SECONDS):
+                async with asyncio.timeout_at(self._last_new_key + STRAGGLER_SECONDS):
                     await self._change.wait()
         async with self._screen:
             keys = sorted(set(self._new_keys) - self._verdicts.keys())

@@ -45,7 +45,7 @@ class Dialer:
         self._config = SshConfig(login.ssh_config)
         self._identities = Identities(private_key(login), keyring.person)
         self._known_hosts = KnownHosts()
-        self._pacer = Pacer()
+        self._pacer = Pacer(keyring.person)
         self._jumps: dict[Route, asyncio.Task[Link]] = {}
 
     async def open(self, host: Host, clock: Clock) -> ChannelPipe:

@@ -131,7 +131,9 @@ class Identities:
         named = {file.public.public_data for file in files if file.public}
         named |= {certificate.public_data for certificate in certificates}
         agent = self._agent(target)
+        clock.last_words = ["The host answered, but ssh-agent on this machine did not."].copy
         held = await agent.get_keys() if agent else []
+        clock.last_words = list
         in_agent = {pair.public_data for pair in held}
         on_disk = [f for f in files if not (f.public and f.public.public_data in in_agent)]
         order: list[asyncssh.SSHKeyPair | KeyFile] = [p for p in held if p.public_data in named]

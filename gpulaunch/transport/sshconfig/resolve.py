@@ -19,7 +19,6 @@ from gpulaunch.transport.sshconfig.target import Destination, Target, local_user
 SYSTEM_CONFIG = Path("/etc/ssh/ssh_config")
 EXEC_SECONDS = 30
 ACCUMULATING = {"identityfile", "certificatefile", "sendenv"}
-PROXIES = {"proxycommand", "proxyjump"}
 NUMBERS = {"port": range(1, 65536), "canonicalizemaxdots": range(256)}
 
 
@@ -89,10 +88,16 @@ class _Reading:
             raise config_error(line.place, f"{word} is not a valid {keyword}")
         if keyword in ACCUMULATING:
             settings[keyword] = tuple(dict.fromkeys((*settings.get(keyword, ()), *line.words)))
-        elif keyword not in settings and not (keyword in PROXIES and PROXIES & settings.keys()):
+        elif keyword not in settings and not self._has_other_proxy(keyword):
             settings[keyword] = line.words
             if keyword == "hostname" and not self.final:
                 self.target.hostname = self.target.expand(word)
+
+    def _has_other_proxy(self, keyword: str) -> bool:
+        """The first kind of proxy wins, but `ProxyJump none` leaves room for a ProxyCommand."""
+        if keyword == "proxyjump":
+            return "proxycommand" in self.target.settings
+        return keyword == "proxycommand" and bool(self.target.get("proxyjump"))
 
     def _match(self, line: Line) -> bool:
         result = True
