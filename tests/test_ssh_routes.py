@@ -1,7 +1,7 @@
 """Reaching hosts: options, jump hosts, proxy commands, and hosts that cannot be reached."""
 
+import pytest
 from test_login_support import (
-    ask_and_run,
     authorize,
     both_transports,
     configure,
@@ -94,7 +94,7 @@ def test_dead_hosts_behind_a_bastion_do_not_hold_up_the_living(lab, transport):
 
 
 def test_a_jump_connection_that_died_is_replaced(lab):
-    bastion, _ = behind_bastion(lab, "a")
+    behind_bastion(lab, "a")
     configure(lab, "Host a\nProxyJump bastion")
     body = """
         pipe = await connector.open(Host("a"), 60)
@@ -159,11 +159,16 @@ def test_files_named_by_options_must_exist(lab, transport):
     assert "cannot read the private key /nowhere" in error
 
 
-def test_a_proxy_command_may_chatter_and_ask(lab):
-    bastion, *_ = behind_bastion(lab, "a", "b", sshd_config="PubkeyAuthentication no")
+@both_transports
+@pytest.mark.parametrize("first", ["a", "typo"])
+def test_a_proxys_password_is_asked_once_whatever_happens_behind_it(lab, transport, first):
+    bastion, _ = behind_bastion(lab, "a", sshd_config="PubkeyAuthentication no")
     bastion.add_user("ops", password="sesame")
-    configure(lab, "Host a b\nProxyCommand ssh -v -W %h:%p ops@bastion")
-    assert ask_and_run(lab, "ab", ["sesame"]) == [["a", "b"], ["Password for ops@bastion"]]
+    lab.known_hosts.write_text(f"bastion {bastion.sshd.public_key}\n")
+    configure(lab, "Host a typo\nProxyCommand ssh -v -W %h:%p ops@bastion")
+    body = f"await run(connector, {first!r}); return await run(connector, 'a')"
+    result, (password, key) = scenario(lab, body, ["sesame", True], transport=transport)
+    assert (result, password) == ("a", "Password for ops@bastion") and "not known" in key
 
 
 def test_a_control_master_is_pointed_to_and_used(lab):

@@ -135,6 +135,7 @@ async def _answer(caller: Caller, kind: str, prompt: str) -> bytes:
     dialogue, question = caller.dialogue, prompt.rstrip(": ")
     if new_host := NEW_HOST.search(prompt):
         host, algorithm, fingerprint = new_host.groups()
+        dialogue.settle(accepted=True)  # Whatever was asked before, a jump host asked it.
         with dialogue.clock.paused():
             await dialogue.person.vouch_for(host, f"{algorithm} {fingerprint}")
         return b"yes"

@@ -48,6 +48,9 @@ HOST_KEY_OPTIONS = {
     ],
 }
 
+JUMP_HOST_TRIED = "open failed"
+"""What ssh says when a jump host let it in, but could not reach the next host."""
+
 # UNKNOWN is ssh's name for the far side of a proxy, which closes on any failure.
 HUNG_UP = re.compile(
     r"Connection (closed|reset) by (?!UNKNOWN)\S+ port|identification: read: Connection reset"
@@ -91,14 +94,15 @@ class OpenSsh:
 
     async def _attempt(self, argv: list[str], hostname: str, clock: Clock) -> ProcessPipe:
         dialogue = Dialogue(self._keyring, clock)
-        logged_in = False
+        accepted = False
         try:
             async with self._askpass.serving(dialogue, hostname) as env:
                 pipe = await ProcessPipe.start(argv, env=env)
                 clock.last_words = lambda: last_lines(pipe.said, hostname)
                 logged_in = await pipe.answers()
+                accepted = logged_in or JUMP_HOST_TRIED in pipe.said
         finally:
-            dialogue.end(logged_in)
+            dialogue.settle(accepted)
         if logged_in:
             return pipe
         raise diagnose(pipe.said, hostname) or Failure(
@@ -148,7 +152,7 @@ def diagnose(said: str, hostname: str) -> Failure | None:
         return Failure("the login was refused", fix, evidence)
     if "Could not resolve hostname" in said:
         return Failure("the name does not resolve", failure.CHECK_NAME, evidence)
-    if "ssh: connect to host" in said or "open failed" in said:
+    if "ssh: connect to host" in said or JUMP_HOST_TRIED in said:
         return Failure("cannot connect", failure.CHECK_REACH, evidence)
     return Dropped(evidence) if HUNG_UP.search(said) else None
 

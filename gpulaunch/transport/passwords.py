@@ -78,7 +78,7 @@ class Dialogue:
         if answer is not None:
             given.append(answer)
         if answer is not None and self._typed:
-            self._proof = asyncio.get_running_loop().call_later(PROOF_SECONDS, self.end, True)
+            self._proof = asyncio.get_running_loop().call_later(PROOF_SECONDS, self.settle, True)
         else:
             self._pass_turn()
         return answer
@@ -90,14 +90,15 @@ class Dialogue:
         self.answered |= answer is not None
         return answer
 
-    def end(self, logged_in: bool) -> None:
+    def settle(self, accepted: bool) -> None:
+        """Say whether the latest answers got us in, if only as far as a jump host."""
         if self._proof:
             self._proof.cancel()
         for (subject, host), answers in self._given.items():
-            accepted = self._keyring.secrets[subject].accepted
-            if logged_in and answers:
-                accepted.pop(host, None)
-                accepted[host] = answers[-1]
+            if accepted and answers:
+                by_host = self._keyring.secrets[subject].accepted
+                by_host.pop(host, None)
+                by_host[host] = answers[-1]
         self._pass_turn()
 
     def _pass_turn(self) -> None:

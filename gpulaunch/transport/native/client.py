@@ -49,6 +49,7 @@ class Client(asyncssh.SSHClient):
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
+        self._dialogue.settle(accepted=True)  # Whatever was asked before, a ProxyCommand asked it.
         try:
             self._check.judge(key)
         except Failure as key_failure:

@@ -25,7 +25,7 @@ from gpulaunch.transport.native.explain import BadCertificate, explain
 from gpulaunch.transport.native.hostkeys import HostKeyCheck, KnownHosts, UnknownKey
 from gpulaunch.transport.native.identities import Identities
 from gpulaunch.transport.native.options import connect_options
-from gpulaunch.transport.openssh import diagnose
+from gpulaunch.transport.openssh import JUMP_HOST_TRIED, diagnose
 from gpulaunch.transport.pacing import Clock, Pacer
 from gpulaunch.transport.passwords import Dialogue, Keyring
 from gpulaunch.transport.process import ProcessPipe
@@ -151,7 +151,7 @@ class Dialer:
                 raise Dropped(["The connection to the jump host broke."]) from None
             raise explain(error, target, client) from None
         finally:
-            dialogue.end(logged_in=link is not None)
+            dialogue.settle(accepted=link is not None)
 
     async def _through_command(
         self, target: Target, options: dict[str, Any], client: Client, dialogue: Dialogue
@@ -171,6 +171,7 @@ class Dialer:
                 connection = await asyncssh.connect(sock=ours, **options)
             except (asyncssh.ConnectionLost, OSError):
                 await proxy.close()
+                dialogue.settle(accepted=JUMP_HOST_TRIED in proxy.said)
                 if client.greeted or not (evidence := last_lines(proxy.said, target.hostname)):
                     raise
                 raise diagnose(proxy.said, target.hostname) or Failure(
