@@ -160,6 +160,19 @@ def test_a_bad_config_is_explained(tmp_path, text, words):
         SshConfig(str(path)).resolve(Destination("a")).jumps  # noqa: B018
 
 
+def test_match_criteria_of_newer_versions(tmp_path):
+    """The ssh that the other tests ask may be too old for these."""
+    path = tmp_path / "config"
+    path.write_text(
+        "Tag gpu\n"
+        "Match tagged cpu\nPort 1\n"
+        "Match sessiontype shell\nPort 2\n"
+        "Match localnetwork 2001:db8::/32\nPort 3\n"
+        "Match tagged g* sessiontype exec command /bin/sh localnetwork 127.0.0.0/8\nPort 4\n"
+    )
+    assert SshConfig(str(path)).resolve(Destination("a")).port == 4
+
+
 @pytest.mark.parametrize("user", ["a;b", "$(id)", "-x", "a b"])
 def test_a_user_name_cannot_become_shell_text(user):
     with pytest.raises(Failure, match="cannot be the name"):

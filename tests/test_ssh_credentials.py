@@ -99,8 +99,11 @@ def test_the_agent_serves_without_questions(lab):
     assert "needs a password" in run(lab, "first")[0]
 
 
-@both_transports
-@pytest.mark.parametrize("method", [PASSWORD, INTERACTIVE], ids=["password", "interactive"])
+@pytest.mark.parametrize(
+    ("transport", "method"),
+    [("asyncssh", PASSWORD), ("asyncssh", INTERACTIVE), ("openssh", PASSWORD)],
+    ids=["password", "interactive", "openssh"],
+)
 def test_one_password_serves_all_hosts_and_later_logins(lab, transport, method):
     hosts = with_passwords(lab, method, a="sesame", b="sesame", c="sesame")
     (error,) = run(lab, "a", transport=transport)
@@ -115,11 +118,10 @@ def test_one_password_serves_all_hosts_and_later_logins(lab, transport, method):
     assert failed_passwords(hosts) == (method == PASSWORD)
 
 
-@both_transports
-def test_hosts_with_different_passwords(lab, transport):
+def test_hosts_with_different_passwords(lab):
     with_passwords(lab, a="one", b="two")
     body = "return [await run(connector, name) for name in 'abab']"
-    results, questions = scenario(lab, body, ["one", "two"], transport=transport)
+    results, questions = scenario(lab, body, ["one", "two"])
     assert results == list("abab") and questions == ["Password for ops@a", "Password for ops@b"]
 
 

@@ -164,7 +164,7 @@ def _succeeds(command: str, line: Line) -> bool:
 
 
 def _on_network(networks: str, line: Line) -> bool:
-    import psutil
+    import psutil  # type: ignore[import-untyped, unused-ignore]
 
     try:
         wanted = [ipaddress.ip_network(network) for network in networks.split(",")]
