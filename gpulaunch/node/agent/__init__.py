@@ -1,0 +1,38 @@
+"""The agent: one small process per host and cluster, which never imports Dask.
+
+It does a nanny's job for all of the host's workers, owns the logs, and answers on a Unix socket.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import os
+import resource
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from .. import processes
+from .lifecycle import Agent
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def run_agent(directory: Path, starter: socket.socket) -> None:
+    # Orphans among our descendants become our children, so none can slip away.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        with suppress(OSError, ValueError):
+            hard = resource.getrlimit(limit)[1]
+            resource.setrlimit(limit, (hard, hard))
+    name, run_id, _ = os.environ[processes.MARKER].split("/")
+
+    async def serve() -> None:
+        agent = Agent(processes.Run(name, run_id), directory)
+        # Until here an error could reach the user. From here on, the login must be free to end.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        await agent.serve(starter)
+        os._exit(0)
+
+    asyncio.run(serve())

@@ -1,0 +1,135 @@
+"""Making processes, by asking the template to fork or from scratch, and collecting them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from .. import rundir
+from ..logs.writer import Log
+from ..processes import describe_exit
+from ..schema import ProcessSpec, Warmup
+from ..waiting import background, first, settle
+from .home import Home
+
+_UNCLAIMED_KEPT = 256
+
+
+class Launcher:
+    def __init__(self, home: Home, log: Log, warmup: Warmup) -> None:
+        self.log = log
+        self._home = home
+        self._warmup = warmup
+        self._env = {**warmup["defaults"], **os.environ, **warmup["env"]}
+        self._exits: dict[int, asyncio.Future[int]] = {}
+        self._unclaimed: dict[int, int] = {}
+        self._template: tuple[int, socket.socket] | None = None
+        self._closed = False
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        if warmup["imports"] is not None:
+            self._start_template()
+
+    def exit_of(self, pid: int) -> asyncio.Future[int]:
+        """A child's exit status. A forked one may have ended before we learnt its pid."""
+        future = asyncio.get_running_loop().create_future()
+        if pid in self._unclaimed and not os.path.exists(f"/proc/{pid}"):
+            future.set_result(self._unclaimed.pop(pid))
+        else:
+            self._exits[pid] = future
+        return future
+
+    def fork(self, lifeline: socket.socket, output: Log) -> None:
+        """The child says hello on its lifeline, or that closes. A new template queues requests."""
+        _, requests = self._template or self._start_template()
+        with suppress(OSError):
+            socket.send_fds(requests, [b"fork"], [lifeline.fileno(), output.fd])
+
+    def spawn(self, spec: ProcessSpec, lifeline: socket.socket, output: Log) -> int:
+        command = [*spec["wrapper"], *self._own_command(spec["role"], lifeline)]
+        return self.execute(command, self._env | spec["env"], "/", output, lifeline)
+
+    def execute(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str,
+        output: Log,
+        connection: socket.socket | None = None,
+    ) -> int:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output.fd,
+            stderr=output.fd,
+            pass_fds=[connection.fileno()] if connection else [],
+            start_new_session=True,
+        )
+        process.returncode = 0  # Collected in _reap; Popen must not try.
+        return process.pid
+
+    def command_env(self, extra: Mapping[str, str]) -> dict[str, str]:
+        """For a user's command: the cluster's Python and uploads, without a worker's limits."""
+        env = {**os.environ, **self._warmup["env"], **extra}
+        for key, front in (
+            ("PATH", os.path.dirname(sys.executable)),
+            ("PYTHONPATH", str(self._home.path / rundir.UPLOADS)),
+        ):
+            env[key] = f"{front}:{env[key]}" if env.get(key) else front
+        return env
+
+    def discard_template(self) -> None:
+        if self._template:
+            os.kill(self._template[0], signal.SIGKILL)
+
+    def close(self) -> None:
+        self._closed = True
+        self.discard_template()
+
+    def _own_command(self, role: str, connection: socket.socket) -> list[str]:
+        # -u also unbuffers C's stdio, so that nothing is lost in a crash.
+        name = self._home.manifest["name"]
+        return [sys.executable, "-u", str(self._home.path), role, name, str(connection.fileno())]
+
+    def _start_template(self) -> tuple[int, socket.socket]:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            env = self._env | self._warmup["worker_env"]
+            pid = self.execute(self._own_command("template", theirs), env, "/", self.log, theirs)
+            ours.send(json.dumps(self._warmup["imports"]).encode())
+        ours.setblocking(False)
+        self._template = pid, ours
+        background(self._replace_when_dead(self.exit_of(pid), ours))
+        return self._template
+
+    async def _replace_when_dead(self, ended: asyncio.Future[int], requests: socket.socket) -> None:
+        ready = background(asyncio.get_running_loop().sock_recv(requests, 16))
+        await first(ended)
+        await first(ready)
+        requests.close()
+        if not self._closed:
+            self.log.event(f"the template {describe_exit(ended.result())}", alarm=True)
+            # One that never got ready would only fail again; the next fork will try.
+            if not ready.exception() and ready.result() and not self._template:
+                self._start_template()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                if self._template and pid == self._template[0]:
+                    self._template = None
+                if pid in self._exits:
+                    settle(self._exits.pop(pid), status)
+                else:
+                    self._unclaimed[pid] = status
+                    if len(self._unclaimed) > _UNCLAIMED_KEPT:
+                        del self._unclaimed[next(iter(self._unclaimed))]

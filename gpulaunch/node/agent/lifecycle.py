@@ -1,0 +1,307 @@
+"""An agent from warming up to its last words, and the calls that it answers on the way."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import traceback
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import processes, rundir
+from ..logs import FINAL_STATUS
+from ..logs.writer import Log, open_run_directory
+from ..processes import Run
+from ..rpc import Handlers, Peer, Refusal, exposed
+from ..schema import (
+    AgentStatus,
+    Assignment,
+    ClusterState,
+    Context,
+    Departure,
+    Endpoints,
+    ProcessSpec,
+    Warmup,
+)
+from ..waiting import background, first, settle
+from .child import CLOSE_TIMEOUT, Child
+from .crew import Crew, Supervised
+from .home import Home
+from .hub import Hub, Uplink
+from .launcher import Launcher
+
+_WARM_TIMEOUT = 3600  # The user may be thinking over a question.
+_TERM_PATIENCE = 2
+
+
+class Agent:
+    def __init__(self, run: Run, directory: Path) -> None:
+        self.run = run
+        self.home = Home(run, directory)
+        self.log = Log("agent")
+        self.state: ClusterState = "starting"
+        self.reason: str | None = None
+        self.crew = Crew((), self._start_child, 0)
+        self.scheduler: Supervised | None = None
+        self.endpoints: Endpoints | None = None
+        self._launcher: Launcher | None = None
+        self._link: Hub | Uplink | None = None
+        self._scheduler_address: str | None = None
+        self._charter: dict[str, Any] = {}
+        self._commands = 0
+        self._tethered = True
+        self._changed = asyncio.Event()
+        self._deadline: asyncio.TimerHandle | None = None
+        self._chores: list[asyncio.Task[None]] = []
+        self._stopping: asyncio.Future[tuple[float, bool]] = asyncio.Future()
+        self._quiet: asyncio.Future[None] = asyncio.Future()
+
+    async def serve(self, starter: socket.socket) -> None:
+        """Answer until the cluster is over and nothing of it is left here."""
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(self._log_bug)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, self.begin_stop, f"the agent got {number.name}", 0)
+        self._handlers = exposed(
+            *(self.warm, self.assign, self.progress, self.commit, self.renew, self.status),
+            *(self.ask_scheduler, self.restart, self.charter, self.amend),
+            *(self.snapshot, self.surroundings, self.detach, self.stop),
+        )
+        await self.home.listen(self._handlers)
+        peer = await Peer.over_socket(starter, self._handlers)
+        peer.closed.add_done_callback(self._starter_left)
+        self._set_deadline(_WARM_TIMEOUT, "the start was never finished")
+        try:
+            await self._close_down(*await self._stopping)
+        finally:
+            await asyncio.to_thread(processes.sweep, self.run, _TERM_PATIENCE)
+            self.home.remove()
+
+    # Starting
+
+    def warm(self, warmup: Warmup) -> None:
+        self._launcher = Launcher(self.home, self.log, warmup)
+
+    async def assign(self, assignment: Assignment, files: dict[str, bytes]) -> int:
+        """Start this host's part. Returns the hub's port."""
+        await self.home.claim()
+        self._assignment = assignment
+        self._set_deadline(assignment["start_timeout"] + CLOSE_TIMEOUT, "the start timed out")
+        self.home.store(files)
+        self.home.make_scratch(assignment["local_directory"], assignment["host"])
+        logs = Path(assignment["log_directory"])
+        open_run_directory(logs)
+        (logs / FINAL_STATUS).unlink(missing_ok=True)
+        self.log.file_in(logs)
+        self.log.event(f"the agent started, pid {os.getpid()}")
+        self._chores.append(background(self.home.keep(self._handlers)))
+
+        def supervised(spec: ProcessSpec) -> Supervised:
+            return Supervised(spec, Log(spec["log"], logs), self._announce_change)
+
+        workers = map(supervised, assignment["workers"])
+        self.crew = Crew(workers, self._start_child, assignment["start_timeout"])
+        self._link = (Hub if assignment["scheduler"] else Uplink)(self, assignment)
+        port = await self._link.open(self.home.path)
+        if assignment["scheduler"] and isinstance(self._link, Hub):
+            self.scheduler = supervised(assignment["scheduler"])
+            self._chores.append(background(self._keep_scheduler(self.scheduler, self._link)))
+        return port
+
+    async def progress(self, only: list[str] | None) -> AsyncGenerator[AgentStatus, None]:
+        """The status at every change, until none of these workers, or of all, is on its way up."""
+        workers = [
+            self.crew.workers[name] for name in (self.crew.workers if only is None else only)
+        ]
+        everyone = [*workers, *filter(None, [self.scheduler])]
+        seen = None
+        while True:
+            states = [self.state, *(each.state for each in everyone)]
+            if states != seen:
+                seen = states
+                yield self.snapshot() | {"workers": [worker.status() for worker in workers]}
+            elif self._stopping.done() or not {"starting", "restarting"} & set(states[1:]):
+                return
+            else:
+                await self._changed.wait()
+
+    def commit(self, lease: float | None, tethered: bool, files: dict[str, bytes]) -> None:
+        """The start has succeeded: from now on, outlive its connection."""
+        if self._stopping.done():
+            raise Refusal(f"the cluster is stopping: {self.reason}")
+        self.home.store(files)
+        self.state, self._tethered = "running", tethered
+        self.renew(lease)
+
+    def renew(self, lease: float | None) -> None:
+        self._set_deadline(lease, "its lease ran out")
+
+    # Running
+
+    async def status(self) -> AgentStatus:
+        status = self.snapshot()
+        with suppress(Refusal, ConnectionError, asyncio.TimeoutError):
+            status["activity"] = await asyncio.wait_for(self.ask_scheduler("activity"), 3)
+        return status
+
+    async def ask_scheduler(self, question: str, **arguments: Any) -> Any:
+        child = self.scheduler.child if self.scheduler else None
+        if not (child and child.peer and child.is_ready):
+            raise Refusal("the scheduler is not running")
+        return await child.peer.call(question, **arguments)
+
+    async def restart(self, names: list[str], uploads: dict[str, bytes] | None) -> None:
+        if uploads is not None:
+            self.home.replace_uploads(uploads)
+        if self.scheduler:
+            await self.ask_scheduler("forget_user_code")
+        await asyncio.shield(background(self.crew.restart(names)))
+
+    def charter(self) -> dict[str, Any]:
+        """What a host that joins later needs. It holds secrets, so it is kept in memory only."""
+        return {"charter": self._charter, "files": self.home.user_files()}
+
+    def amend(self, charter: dict[str, Any]) -> None:
+        self._charter |= charter
+
+    def surroundings(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
+        """The environment and directory for a user's command."""
+        assert self._launcher
+        return self._launcher.command_env(env), self._assignment["workdir"]
+
+    def detach(self, command: list[str], env: dict[str, str]) -> dict[str, Any]:
+        """Run a user's command until it ends or the cluster does."""
+        assert self._launcher
+        log = Log(f"exec-{self._commands}", self.log.directory)
+        self._commands += 1
+        pid = self._launcher.execute(command, *self.surroundings(env), log)
+        log.event(f"{command[0]} started, pid {pid}")
+        self._launcher.exit_of(pid).add_done_callback(
+            lambda ended: log.event(f"{command[0]} {processes.describe_exit(ended.result())}")
+        )
+        return {"pid": pid, "log": log.source}
+
+    # News from the hub
+
+    def scheduler_at(self, address: str) -> None:
+        if self._scheduler_address:
+            self.log.event("the master is within reach again")
+        self._scheduler_address = address
+        self.crew.linked.set()
+
+    def cut_off(self) -> None:
+        self.log.event("the master is out of reach", alarm=True)
+        self.crew.cut_off()
+
+    def departed(self, name: str, pid: int, why: Departure) -> None:
+        self.crew.departed(name, pid, why)
+
+    # Stopping
+
+    async def stop(self, reason: str, grace: float, whole: bool) -> AgentStatus:
+        """Stop this host, or the whole cluster. Returns once the workers have closed."""
+        if whole and isinstance(self._link, Uplink):
+            self._link.spread_stop(reason, grace, False)
+        if self._stopping.done() and grace < self._stopping.result()[0]:
+            background(self.crew.close(grace))
+        self.begin_stop(reason, grace)
+        await first(self._quiet)
+        return self.snapshot()
+
+    def begin_stop(self, reason: str, grace: float, failed: bool = False) -> None:
+        if not self._stopping.done():
+            self._stopping.set_result((grace, failed))
+            self.state, self.reason = "stopping", reason
+            self.log.event(f"stopping: {reason}", alarm=failed)
+            if isinstance(self._link, Hub):
+                self._link.spread_stop(reason, grace, failed)
+            self._announce_change()
+
+    async def _close_down(self, grace: float, failed: bool) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        if self._launcher:
+            self._launcher.close()
+        await self.crew.close(grace)
+        if self._link:
+            await self._link.part(grace + CLOSE_TIMEOUT)
+        if self.scheduler:
+            await self.scheduler.close(0)
+        self.state = "failed" if failed else "stopped"
+        self.log.event(f"the agent has {self.state}", alarm=failed)
+        if self.log.directory:
+            with suppress(OSError):
+                words = json.dumps(self.snapshot()).encode()
+                rundir.write_private(self.log.directory / FINAL_STATUS, words)
+        settle(self._quiet, None)
+
+    def _starter_left(self, _: object) -> None:
+        if self._tethered:
+            self.begin_stop("the command that started it is gone", 0)
+
+    def _set_deadline(self, seconds: float | None, reason: str) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        if seconds is not None:
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(seconds, self.begin_stop, reason, 0)
+
+    # Behind the scenes
+
+    def _start_child(self, spec: ProcessSpec, log: Log, handlers: Handlers | None = None) -> Child:
+        assert self._launcher
+        context = Context(
+            directory=str(self.home.path),
+            scratch=str(self.home.scratch()),
+            workdir=self._assignment["workdir"],
+            scheduler=self._scheduler_address,
+            silence_timeout=self._assignment["silence_timeout"],
+        )
+        return Child(self._launcher, spec, context, log, handlers)
+
+    async def _keep_scheduler(self, scheduler: Supervised, hub: Hub) -> None:
+        """A scheduler holds all state, so it is never restarted: its end is the cluster's."""
+        handlers = exposed(hub.arrived, hub.departed, self.begin_stop)
+        child = scheduler.child = self._start_child(scheduler.spec, scheduler.log, handlers)
+        if await child.come_up(self._assignment["start_timeout"]) and child.peer:
+            self.endpoints = child.ready.result()["endpoints"]
+            assert self.endpoints
+            hub.scheduler_at(self.endpoints["scheduler"])
+            scheduler.enter("running")
+            patience = self._assignment["silence_timeout"]
+            await first(child.ended, child.peer.silence(patience))
+            child.kill(f"was frozen for {patience:g} s")
+        await first(child.ended)
+        scheduler.enter("failed", child.describe_end(), alarm=True)
+        self.begin_stop(f"the scheduler {child.describe_end()}", 0, failed=True)
+
+    def snapshot(self) -> AgentStatus:
+        everyone = [*self.crew.workers.values(), *filter(None, [self.scheduler])]
+        return AgentStatus(
+            state=self.state,
+            reason=self.reason,
+            pid=os.getpid(),
+            directory=str(self.home.path),
+            linked=self.crew.linked.is_set(),
+            members=self._link.members if self._link else {},
+            scheduler=self.scheduler.status() if self.scheduler else None,
+            endpoints=self.endpoints,
+            activity=None,
+            workers=[worker.status() for worker in self.crew.workers.values()],
+            lost_lines=self.log.lost + sum(each.log.lost for each in everyone),
+        )
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def _log_bug(self, _: object, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if not isinstance(error, OSError):  # Strangers knock on the hub's port.
+            details = "".join(traceback.format_exception(error)) if error else ""
+            self.log.event(f"{context['message']}\n{details}".strip(), alarm=True)

@@ -1,0 +1,53 @@
+"""What a scheduler and a worker do alike before they start."""
+
+from __future__ import annotations
+
+import logging
+import os
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import dask
+from distributed.security import Security
+from distributed.versions import get_versions
+
+from .. import rundir
+from ..schema import Context, ProcessSpec
+from . import cuda
+
+
+def import_routes(role: str) -> None:
+    """Load in the template what every child would load by itself."""
+    get_versions()
+    for module in dask.config.get(f"distributed.{role}.http.routes"):
+        with suppress(ImportError):
+            import_module(module)
+
+
+def configure(spec: ProcessSpec, context: Context) -> dict[str, Any]:
+    """Set up Dask, UCX and the GPU. Returns the keywords for the server."""
+    config = {"temporary-directory": context["scratch"], **spec["config"]}
+    protocol = spec["keywords"]["protocol"]
+    if protocol == "tls":
+        config["distributed.comm.tls.ca-file"] = os.path.join(context["directory"], rundir.CA)
+        for role in ("scheduler", "worker", "client"):
+            key = os.path.join(context["directory"], rundir.KEY)
+            config[f"distributed.comm.tls.{role}"] = {"cert": key, "key": None}
+    config["distributed.comm.require-encryption"] = protocol == "tls"
+    dask.config.set(config)
+    if spec["log_level"]:
+        logging.getLogger("distributed").setLevel(spec["log_level"])
+    if protocol == "ucx":
+        _start_ucx()
+    cuda.set_up(spec)
+    return {"security": Security(), **spec["keywords"]}
+
+
+def _start_ucx() -> None:
+    """Before any CUDA context exists, or UCX warns of one that it did not make."""
+    try:
+        backend = import_module("distributed_ucxx.ucxx")
+    except ModuleNotFoundError:
+        backend = import_module("distributed.comm.ucx")
+    backend.init_once()

@@ -1,0 +1,50 @@
+"""Dask's Bokeh dashboard. Its import costs a second and 40 MB, so the first visitor pays."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from functools import cache
+from importlib import import_module
+
+import dask
+from distributed import Scheduler
+from tornado import web
+
+from ..waiting import background
+
+_ORIGINS = "distributed.scheduler.dashboard.bokeh-application.allow_websocket_origin"
+
+
+def attach_on_first_visit(scheduler: Scheduler, host: str, prefix: str) -> None:
+    application = scheduler.http_application
+
+    async def attach() -> None:
+        dashboard = await asyncio.to_thread(import_module, "distributed.dashboard.scheduler")
+        stated = [origin for origin in dask.config.get(_ORIGINS) if origin != "*"]
+        with dask.config.set({_ORIGINS: stated}):
+            dashboard.connect(application, scheduler.http_server, scheduler, prefix=prefix)
+        # Any port, since a tunnel has its own. Bokeh's parser would refuse the wildcard.
+        names = {"localhost", "127.0.0.1", "[::1]", host}
+        if host not in ("127.0.0.1", "::1"):
+            names |= {socket.gethostname().lower(), socket.getfqdn().lower(), scheduler.ip}
+        application.applications[-1].websocket_origins.update(f"{name}:*" for name in names)
+        application.applications.remove(doorstep)
+
+    @cache
+    def attached() -> asyncio.Task[None]:
+        return background(attach())
+
+    class FirstVisit(web.RequestHandler):
+        async def get(self) -> None:
+            try:
+                await attached()
+            except ImportError as error:
+                self.set_status(501)
+                self.set_header("Content-Type", "text/plain")
+                self.write(f"The dashboard needs bokeh on the scheduler's host: {error}\n")
+            else:
+                self.redirect("/" + (self.request.uri or "").lstrip("/\\"))
+
+    doorstep = web.Application([(".*", FirstVisit)])
+    application.add_application(doorstep)

@@ -1,0 +1,26 @@
+"""The run directory's `__main__`: `python DIRECTORY ROLE CLUSTER FD`."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    directory, role, _cluster, fd = sys.argv  # The cluster's name is there for `ps` to show.
+    os.set_inheritable(int(fd), False)
+    connection = socket.socket(fileno=int(fd))
+    if role == "agent":
+        from .agent import run_agent
+
+        run_agent(Path(directory), connection)
+    elif role == "template":
+        from .child.template import run_template
+
+        run_template(connection)
+    else:
+        from .child import run_child
+
+        run_child(connection)

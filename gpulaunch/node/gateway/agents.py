@@ -1,0 +1,172 @@
+"""Starting, asking and stopping this host's agents, or what is left of them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import processes, rundir
+from ..logs import FINAL_STATUS
+from ..processes import Run
+from ..rpc import Peer, Refusal
+from ..schema import AgentStatus, Predecessor, Stopped, Warmup
+from ..waiting import until
+
+_ANSWER_TIMEOUT = 5
+_STOP_MARGIN = 25  # For teardown: the workers', the other hosts' and the scheduler's.
+_TERM_PATIENCE = 2
+_SILENT = (Refusal, OSError, asyncio.TimeoutError)
+
+
+class Agents:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self._sources = sources
+        self._peers: dict[Run, Peer] = {}
+        self._launched: list[subprocess.Popen[bytes]] = []
+        self._tethered = False
+
+    async def launch(self, name: str, run: str, warmup: Warmup, tethered: bool) -> None:
+        """Start an agent, detached. Until its start is committed, it ends with this gateway."""
+        directory = rundir.create()
+        files = {f"{rundir.PACKAGE}/{path}": text.encode() for path, text in self._sources.items()}
+        files["__main__.py"] = f"from {rundir.PACKAGE}.entry import main\n\nmain()\n".encode()
+        files[rundir.MANIFEST] = json.dumps(rundir.new_manifest(Run(name, run))).encode()
+        ours, theirs = socket.socketpair()
+        try:
+            rundir.write_files(directory, files)
+            with theirs:
+                self._launched.append(
+                    subprocess.Popen(
+                        [sys.executable, str(directory), "agent", name, str(theirs.fileno())],
+                        env={**os.environ, processes.MARKER: Run(name, run).marker},
+                        cwd="/",
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.DEVNULL,
+                        pass_fds=[theirs.fileno()],
+                        start_new_session=True,
+                    )
+                )
+        except OSError:
+            rundir.remove_tree(directory)
+            raise
+        self._tethered = tethered
+        peer = self._peers[Run(name, run)] = await Peer.over_socket(ours)
+        await peer.call("warm", warmup=warmup)
+
+    async def ask(self, name: str, run: str, question: str, arguments: dict[str, Any]) -> Any:
+        peer = await self._connect(Run(name, run))
+        try:
+            return await peer.call(question, **arguments)
+        except ConnectionError:
+            raise Refusal("the agent has ended", "`gpulaunch logs` shows why") from None
+
+    async def follow(
+        self, name: str, run: str, only: list[str] | None
+    ) -> AsyncGenerator[AgentStatus, None]:
+        async for status in (await self._connect(Run(name, run))).stream("progress", only=only):
+            yield status
+
+    async def status(self, name: str, run: str, log_directory: str | None) -> dict[str, Any]:
+        """The agent's status; else its last words, and whether it still exists."""
+        if status := await self._live_status(Run(name, run)):
+            return {"agent": "up", "status": status}
+        found = rundir.locate(Run(name, run))
+        if found and rundir.has_agent(found[1]):
+            return {"agent": "frozen", "status": None}
+        return {"agent": "gone", "status": _last_words(log_directory)}
+
+    async def lost_lines(self, run: Run) -> int | None:
+        """None if there is no agent."""
+        found = rundir.locate(run)
+        if not (found and rundir.has_agent(found[1])):
+            return None
+        status = await self._live_status(run, question="snapshot")
+        return status["lost_lines"] if status else 0
+
+    async def predecessors(self, current: Run) -> list[Predecessor]:
+        runs = _runs_named(current.name)
+        runs.pop(current, None)
+        for _, manifest in rundir.find(current.name):
+            if not manifest["claimed"] and rundir.has_agent(manifest):
+                runs.pop(Run(current.name, manifest["run"]), None)  # A rival; the claim decides.
+        return [
+            Predecessor(run=run.id, processes=count, status=await self._live_status(run))
+            for run, count in runs.items()
+        ]
+
+    async def stop(
+        self, name: str, runs: list[str] | None, log_directory: str | None, **how: Any
+    ) -> Stopped:
+        """Stop these runs, or all of that name, and verify that nothing is left."""
+        present = [run for run in _runs_named(name) if runs is None or run.id in runs]
+        statuses = await asyncio.gather(*(self._ask_to_stop(run, **how) for run in present))
+        survivors = []
+        for run in present:
+            survivors += await asyncio.to_thread(processes.sweep, run, _TERM_PATIENCE)
+        for path, manifest in list(rundir.find(name)):
+            if Run(name, manifest["run"]) in present and not survivors:
+                rundir.remove(path, manifest)
+        return Stopped(
+            runs=len(present),
+            status=next(filter(None, statuses), None) or _last_words(log_directory),
+            survivors=[processes.describe(process.pid) for process in survivors],
+        )
+
+    async def close(self) -> None:
+        for peer in self._peers.values():
+            peer.close()
+        if self._tethered:  # A batch system kills what outlasts us, in the middle of its clean-up.
+            await until(lambda: all(p.poll() is not None for p in self._launched), _STOP_MARGIN)
+
+    async def _ask_to_stop(
+        self, run: Run, reason: str, grace: float, whole: bool
+    ) -> AgentStatus | None:
+        status = await self._live_status(run, question="snapshot")
+        agent = status and processes.inspect(status["pid"])
+        if not agent:
+            return None
+        with suppress(*_SILENT):
+            arguments = {"reason": reason, "grace": grace, "whole": whole}
+            status = await asyncio.wait_for(self.ask(*run, "stop", arguments), grace + _STOP_MARGIN)
+        await until(lambda: not processes.is_alive(agent.pid, agent.started), _STOP_MARGIN)
+        return status
+
+    async def _live_status(self, run: Run, question: str = "status") -> AgentStatus | None:
+        with suppress(*_SILENT):
+            asking = self.ask(*run, question, {})
+            status: AgentStatus = await asyncio.wait_for(asking, _ANSWER_TIMEOUT)
+            return status
+        return None
+
+    async def _connect(self, run: Run) -> Peer:
+        if run not in self._peers or self._peers[run].closed.done():
+            found = rundir.locate(run)
+            if not found or not rundir.has_agent(found[1]):
+                raise Refusal("the cluster is not running here", "`gpulaunch status` says more")
+            streams = await asyncio.open_unix_connection(found[0] / rundir.SOCKET)
+            self._peers[run] = Peer.over_streams(*streams, None)
+        return self._peers[run]
+
+
+def _runs_named(name: str) -> dict[Run, int]:
+    """Runs that have a directory or a marked process here, with their number of processes."""
+    runs = {Run(name, manifest["run"]): 0 for _, manifest in rundir.find(name)}
+    marked = Counter(run for pid in processes.pids() if (run := processes.run_of(pid)))
+    return runs | {run: count for run, count in marked.items() if run.name == name}
+
+
+def _last_words(log_directory: str | None) -> AgentStatus | None:
+    with suppress(OSError, ValueError):
+        if log_directory:
+            status: AgentStatus = json.loads(Path(log_directory, FINAL_STATUS).read_bytes())
+            return status
+    return None

@@ -1,0 +1,152 @@
+"""This host's addresses and ports, and which other hosts it can really reach."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import socket
+import struct
+from contextlib import suppress
+from typing import TypedDict
+
+from .. import processes
+from ..schema import Address, Holder
+from ..waiting import background
+
+_STRAGGLER_WAIT = 0.5
+
+
+class Attempt(TypedDict):
+    """`local` is the address that routes there; `error` is None if the right host answered."""
+
+    local: str | None
+    error: str | None
+
+
+def addresses() -> list[Address]:
+    """Those of the interfaces that are up, but for link-local ones; the default route's first."""
+    found = [each for each in _kernel_addresses() if _is_up(each["interface"])]
+    routes = [line.split() for line in processes.read_text("/proc/net/route").splitlines()[1:]]
+    default = [route[0] for route in routes if route[1] == route[7] == "00000000"]
+    return sorted(found, key=lambda each: (":" in each["ip"], each["interface"] not in default))
+
+
+def _kernel_addresses() -> list[Address]:
+    # psutil would do, but hosts that lack it must still get a clear report. See rtnetlink(7).
+    get_addresses, dump, new_address, link_scope = 22, 0x301, 20, 253
+    found: list[Address] = []
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+        kernel.send(struct.pack("IHHII8x", 24, get_addresses, dump, 1, 0))
+        data = b""
+        while True:
+            data = data or kernel.recv(2**16)
+            size, kind = struct.unpack_from("IH", data)
+            if kind != new_address:
+                return found
+            family, _, _, scope, index = struct.unpack_from("BBBBI", data, 16)
+            attributes, rest = {}, data[24:size]
+            while rest:
+                length, key = struct.unpack_from("HH", rest)
+                attributes[key], rest = rest[4:length], rest[(length + 3) & ~3 :]
+            if scope != link_scope and family in (socket.AF_INET, socket.AF_INET6):
+                # On a point-to-point link, attribute 1 is the far end and 2 is ours.
+                ip = socket.inet_ntop(family, attributes.get(2) or attributes[1])
+                found.append(Address(interface=socket.if_indextoname(index), ip=ip))
+            data = data[(size + 3) & ~3 :]
+
+
+def _is_up(interface: str) -> bool:
+    import fcntl
+
+    get_flags = 0x8913
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        reply = fcntl.ioctl(sock, get_flags, struct.pack("16s24x", interface.encode()))
+    return bool(struct.unpack_from("H", reply, 16)[0] & 1)
+
+
+def taken_ports(ports: list[int]) -> dict[str, Holder]:
+    """Which of these ports something listens on, and who that is."""
+    wanted, listening = set(ports), "0A"
+    taken = {}
+    for table in ("tcp", "tcp6") if ports else ():
+        for line in processes.read_text(f"/proc/net/{table}").splitlines()[1:]:
+            fields = line.split()
+            port = int(fields[1].rpartition(":")[2], 16)
+            if fields[3] == listening and port in wanted:
+                uid = int(fields[7])
+                taken[str(port)] = processes.describe(_socket_owner(fields[9], uid), uid=uid)
+    return taken
+
+
+def _socket_owner(inode: str, uid: int) -> int | None:
+    for pid in processes.pids():
+        with suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd") if processes.owner(pid) == uid else ():
+                with suppress(OSError):
+                    if os.readlink(f"/proc/{pid}/fd/{fd}") == f"socket:[{inode}]":
+                        return pid
+    return None
+
+
+class Beacons:
+    """Listeners that answer with this machine's identity, for other hosts to try."""
+
+    def __init__(self) -> None:
+        self._servers: list[asyncio.Server] = []
+
+    async def light(self, choices: list[list[int]]) -> list[int | None]:
+        """Listen on the first free port of each list."""
+        return [await self._listen(ports) for ports in choices]
+
+    def extinguish(self) -> None:
+        while self._servers:
+            self._servers.pop().close()
+
+    async def _listen(self, ports: list[int]) -> int | None:
+        def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            writer.write(processes.machine().encode())
+            writer.close()
+
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        for port in ports:
+            with suppress(OSError):
+                sock = socket.create_server(("", port), family=family, dualstack_ipv6=both)
+                self._servers.append(await asyncio.start_server(answer, sock=sock, backlog=4096))
+                return int(sock.getsockname()[1])
+        return None
+
+
+async def reach(
+    targets: list[tuple[str, int, str | None]], timeout: float, any_will_do: bool
+) -> list[Attempt]:
+    """Try each (ip, port, expected machine) at once.
+
+    Where any will do, addresses that swallow packets are not waited for long after one works.
+    """
+    tasks = [background(_attempt(*target)) for target in targets]
+    pending = set(tasks)
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    while pending and (left := deadline - loop.time()) > 0:
+        done, pending = await asyncio.wait(pending, timeout=left, return_when="FIRST_COMPLETED")
+        if any_will_do and any(task.result()["error"] is None for task in done):
+            deadline = min(deadline, loop.time() + _STRAGGLER_WAIT)
+    for task in pending:
+        task.cancel()
+    return [Attempt(local=None, error="no answer") if t in pending else t.result() for t in tasks]
+
+
+async def _attempt(ip: str, port: int, machine: str | None) -> Attempt:
+    try:
+        reader, writer = await asyncio.open_connection(ip, port)
+        try:
+            if machine and await reader.read(200) != machine.encode():
+                return Attempt(local=None, error="another machine answered")
+            return Attempt(local=writer.get_extra_info("sockname")[0], error=None)
+        finally:
+            writer.close()
+    except OSError as error:
+        names = {errno.ENETUNREACH: "no route", errno.ECONNREFUSED: "refused"}
+        return Attempt(local=None, error=names.get(error.errno or 0, "rejected"))

@@ -1,0 +1,140 @@
+"""The private, host-local directory of one run: code, keys, the agent's socket and a manifest.
+
+Its name is random, so nobody can take it first; it is found again by owner and manifest. It is
+not under XDG_RUNTIME_DIR, which goes at logout, nor TMPDIR, which differs between logins.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypedDict
+
+from . import processes
+from .processes import Run
+from .rpc import Refusal
+from .schema import PROTOCOL
+
+BASES = ("/tmp", "/var/tmp", "/dev/shm")
+PREFIX = "gpulaunch-"
+
+PACKAGE = "_gpulaunch_node"
+SOCKET = "agent.sock"
+MANIFEST = "manifest.json"
+CA = "ca.pem"
+KEY = "member.pem"
+CLIENT_ENV = "client.env"
+UPLOADS = "uploads"
+PRELOADS = "preloads"
+
+
+class Manifest(TypedDict):
+    protocol: int
+    name: str
+    run: str
+    machine: str
+    pid: int
+    started: int
+    claimed: bool
+    """False while the agent only warms up beside a cluster that it may replace."""
+    scratch: str | None
+
+
+def make_private(parent: str, prefix: str) -> Path:
+    path = Path(parent, prefix + os.urandom(6).hex())
+    path.mkdir(mode=0o700)
+    return path
+
+
+def new_manifest(run: Run) -> Manifest:
+    """One that names the calling process as the directory's keeper."""
+    me = processes.inspect(os.getpid())
+    assert me
+    return Manifest(
+        protocol=PROTOCOL,
+        name=run.name,
+        run=run.id,
+        machine=processes.machine(),
+        pid=me.pid,
+        started=me.started,
+        claimed=False,
+        scratch=None,
+    )
+
+
+def create() -> Path:
+    errors = []
+    for base in BASES:
+        try:
+            return make_private(base, PREFIX)
+        except OSError as error:
+            errors.append(str(error))
+    raise Refusal("no temporary directory can be written", "free some space in /tmp", errors)
+
+
+def is_private(path: Path) -> bool:
+    """A real directory, ours alone; not a link or something that another user planted."""
+    try:
+        info = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o077
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replace a file in one step, readable by its owner alone."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_files(directory: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        write_private(directory / name, data)
+
+
+def find(name: str) -> Iterator[tuple[Path, Manifest]]:
+    """This machine's runs of that name, and those from before a reboot."""
+    boot = processes.machine().partition(":")[0]
+    for base in BASES:
+        for path in Path(base).glob(PREFIX + "*"):
+            if not is_private(path):
+                continue
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                manifest: Manifest = json.loads((path / MANIFEST).read_bytes())
+                # Containers may share /tmp: the same boot in another namespace is another host.
+                here = manifest["machine"] == processes.machine()
+                if manifest["name"] == name and (here or not manifest["machine"].startswith(boot)):
+                    yield path, manifest
+
+
+def locate(run: Run) -> tuple[Path, Manifest] | None:
+    return next((found for found in find(run.name) if found[1]["run"] == run.id), None)
+
+
+def has_agent(manifest: Manifest) -> bool:
+    here = manifest["machine"] == processes.machine()
+    return here and processes.is_alive(manifest["pid"], manifest["started"])
+
+
+def remove(path: Path, manifest: Manifest) -> None:
+    """Delete what a run made; the manifest last, so that an interrupted removal can be redone."""
+    if manifest["scratch"]:
+        remove_tree(Path(manifest["scratch"]))
+    remove_tree(path)
+
+
+def remove_tree(path: Path) -> None:
+    import shutil
+
+    if is_private(path):
+        shutil.rmtree(path, ignore_errors=True)

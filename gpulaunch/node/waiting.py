@@ -1,0 +1,48 @@
+"""Small asyncio helpers that Python 3.10 lacks."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_running: set[asyncio.Task[Any]] = set()
+
+
+def background(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task and keep it alive: the loop holds only weak references."""
+    task = asyncio.create_task(coroutine)
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+async def first(*awaitables: Awaitable[Any], timeout: float | None = None) -> bool:
+    """Wait for any one; False if the time ran out. Futures go on, coroutines are cancelled."""
+    futures = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for future, awaitable in zip(futures, awaitables, strict=True):
+            if future is not awaitable:
+                future.cancel()
+    return bool(done)
+
+
+async def until(condition: Callable[[], object], timeout: float, interval: float = 0.01) -> bool:
+    """Poll for what gives no event; False if the time ran out."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    while not condition():
+        if loop.time() >= deadline:
+            return False
+        await asyncio.sleep(interval)
+    return True
+
+
+def settle(future: asyncio.Future[T], result: T) -> None:
+    """Give a future its result, unless it has one."""
+    if not future.done():
+        future.set_result(result)
