@@ -1,0 +1,159 @@
+"""Options: flags or keywords first, then `GPULAUNCH_*` variables, then a TOML file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import OptionError, Problem
+from .table import DECLARATIONS, Options, flag
+from .values import variables
+
+__all__ = ["DECLARATIONS", "Options", "Source", "check_consistency", "flag", "resolve", "sources"]
+
+PREFIX = "GPULAUNCH_"
+_NAMES = {alias: name for name, each in DECLARATIONS.items() for alias in (name, *each.aliases)}
+_GROUPS = {each.group.lower() for each in DECLARATIONS.values()}
+_LIFTED = {
+    ("worker_options", "n_workers"): "workers_per_host",
+    ("worker_options", "nthreads"): "nthreads",
+    ("worker_options", "memory_limit"): "memory_limit",
+    ("worker_options", "local_directory"): "local_directory",
+    ("worker_options", "interface"): "interface",
+    ("scheduler_options", "interface"): "interface",
+    ("scheduler_options", "port"): "scheduler_port",
+    ("scheduler_options", "dashboard_address"): "dashboard_address",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Raw values by Python name, and how the user would spell such a name there."""
+
+    values: Mapping[str, Any]
+    spell: Callable[[str], str] = str
+    place: str = ""
+
+
+def sources(
+    given: Source, config: str | os.PathLike[str] | None, notice: Callable[[str], None]
+) -> list[Source]:
+    """All that the user has said, the strongest first."""
+    environment = {}
+    for key, value in os.environ.items():
+        name = key.removeprefix(PREFIX).lower()
+        if key.startswith(PREFIX) and value and name != "config":
+            if name in _NAMES:
+                environment[name] = value
+            else:
+                notice(f"{key} is ignored, as it is not an option: {_advice(name, _variable)}")
+    found = [given, Source(environment, _variable)]
+    if path := config or os.environ.get(PREFIX + "CONFIG"):
+        found.append(_read_toml(os.fspath(path)))
+    return found
+
+
+def resolve(layers: Iterable[Source]) -> Options:
+    """Raises one OptionError with everything that is wrong."""
+    chosen: dict[str, Any] = {}
+    problems = []
+    for source in map(_with_own_options_lifted, layers):
+        # The hosts are one choice, however it is spelt: a stronger source settles it.
+        has_hosts = bool(chosen.get("hosts") or chosen.get("hostfile"))
+        for key, raw in source.values.items():
+            where, name = source.place + source.spell(key), _NAMES.get(key)
+            if name is None:
+                problems.append(Problem(where, "is not an option", _advice(key, source.spell)))
+            elif raw is not None and not (has_hosts and name in ("hosts", "hostfile")):
+                declaration = DECLARATIONS[name]
+                try:
+                    value = declaration.read(raw)
+                except ValueError as error:
+                    shown = raw[0] if isinstance(raw, list) and len(raw) == 1 else raw
+                    got = "" if declaration.secret else f" (got {shown!r:.80})"
+                    problems.append(Problem(where, f"{error}{got}"))
+                else:
+                    if declaration.read is variables:  # These add up, key by key.
+                        chosen[name] = value | chosen.get(name, {})
+                    chosen.setdefault(name, value)
+    if problems:
+        raise OptionError(*problems)
+    return Options(**chosen)
+
+
+def check_consistency(options: Options) -> None:
+    if problems := list(_contradictions(options)):
+        raise OptionError(*problems)
+
+
+def _contradictions(options: Options) -> Iterator[Problem]:
+    for name in options.asked_for("UCX") if options.protocol != "ucx" else ():
+        yield Problem(
+            name, "needs --protocol ucx", "add it, knowing that UCX has no authentication"
+        )
+    for name in options.asked_for("GPU") if options.arch == "cpu" else ():
+        yield Problem(name, "needs GPU workers, but --arch is cpu", "leave one of them out")
+    if options.rmm_async and options.rmm_managed_memory:
+        yield Problem("--rmm-async", "cannot be used with managed memory", "leave one of them out")
+    if options.rmm_release_threshold and not options.rmm_async:
+        yield Problem("--rmm-release-threshold", "is for the async allocator", "add --rmm-async")
+    if options.srun_args and options.transport != "srun":
+        yield Problem("--srun-args", "is for srun", "add --transport srun")
+    for name in ("worker_env", "scheduler_env"):
+        for key in {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"} & getattr(options, name).keys():
+            yield Problem(flag(name), f"gpulaunch sets {key} for each process", "use --devices")
+    for name in ("worker_options", "scheduler_options"):
+        for key in {"name", "security", "host", "protocol"} & getattr(options, name).keys():
+            fix = "see the options name, interface and protocol"
+            yield Problem(name, f"gpulaunch sets {key!r} itself", fix)
+
+
+def _with_own_options_lifted(source: Source) -> Source:
+    """Keywords that SSHCluster passes through, but that our plan must know of."""
+    values = dict(source.values)
+    for (table, key), name in _LIFTED.items():
+        if isinstance(values.get(table), Mapping) and key in values[table]:
+            values[table] = dict(values[table])
+            lifted = values[table].pop(key)
+            values[name] = lifted if values.get(name) is None else values[name]
+    return replace(source, values=values)
+
+
+def _variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def _advice(name: str, spell: Callable[[str], str]) -> str:
+    import difflib
+
+    if name == "replace":
+        return "give --replace as a flag, each time you mean it"
+    nearest = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.4)
+    return f"the nearest is {spell(nearest[0])}" if nearest else "see `gpulaunch start --help`"
+
+
+def _read_toml(path: str) -> Source:
+    import tomllib
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(2**20)
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        table = tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise OptionError(Problem(path, f"cannot be read: {error.strerror}")) from None
+    except UnicodeError:
+        raise OptionError(Problem(path, "is not UTF-8 text", "save it as UTF-8")) from None
+    except tomllib.TOMLDecodeError as error:
+        fix = 'write one `key = "value"` a line, with text in straight quotes'
+        raise OptionError(Problem(path, f"is not valid TOML: {error}", fix)) from None
+
+    values = {}
+    for key, value in table.items():
+        # Keys may stand under their heading in --help, such as [network].
+        is_heading = key.lower() in _GROUPS and isinstance(value, dict)
+        for name, item in value.items() if is_heading else [(key, value)]:
+            values[name.lower().replace("-", "_")] = item
+    return Source(values, lambda name: name.replace("_", "-"), f"{path}: ")

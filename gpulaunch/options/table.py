@@ -1,0 +1,238 @@
+"""Every option, declared once. Flags, variables, TOML keys and Python keywords come from here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..hosts.formats import FORMATS
+from . import values as read
+from .values import Size
+
+
+@dataclass(frozen=True)
+class Declaration:
+    group: str
+    metavar: str
+    read: Callable[[Any], Any]
+    help: str
+    aliases: tuple[str, ...] = ()
+    """Other Python names; the flags follow from them."""
+    repeatable: bool = False
+    secret: bool = False
+
+
+@dataclass(frozen=True)
+class _Group:
+    title: str
+
+    def value(
+        self,
+        metavar: str,
+        reader: Callable[[Any], Any],
+        help: str,
+        default: Any = None,
+        **more: Any,
+    ) -> Any:
+        declaration = Declaration(self.title, metavar, reader, help, **more)
+        return field(
+            default_factory=default if callable(default) else lambda: default,
+            repr=not declaration.secret,
+            metadata={"declaration": declaration},
+        )
+
+    def choice(self, choices: str, help: str, default: str | None = None) -> Any:
+        return self.value(choices, read.choice(*choices.split("|")), help, default)
+
+    def switch(self, help: str, default: bool | None = None) -> Any:
+        return self.value("", read.switch, help, default)
+
+    def variables(self, help: str) -> Any:
+        return self.value("KEY[=VALUE]", read.variables, help, dict, repeatable=True, secret=True)
+
+
+_command = _Group("Command")
+_placement = _Group("Placement")
+_environment = _Group("Environment")
+_directories = _Group("Directories")
+_ssh = _Group("SSH")
+_network = _Group("Network")
+_ucx = _Group("UCX")
+_gpu = _Group("GPU")
+_diagnosis = _Group("Diagnosis")
+_dask = _Group("Dask")
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Options:
+    """None stands where the user said nothing and the default depends on the hosts."""
+
+    name: str | None = _command.value(
+        "NAME", read.name, "Which cluster. [default: default; `run` makes one up]")
+    hostfile: str | None = _command.value(
+        "FILE", read.text, "The hostfile, where it is not given as an argument.")
+    hosts: list[str] = _command.value(
+        "LIST", read.each(read.text), "Hosts instead of a hostfile: 'gpu[1-4],big'.", list,
+        repeatable=True)
+    detach: bool = _command.switch("Return at once instead of opening the dashboard.", False)
+    dry_run: bool = _command.switch("Probe the hosts and show the plan; start nothing.", False)
+    grace: float = _command.value(
+        "TIME", read.duration, "How long running tasks may go on. [default: 10s]", 10.0)
+    drain: bool = _command.switch("First wait for all submitted work.", False)
+    max_time: float | None = _command.value(
+        "TIME", read.positive_duration, "End CMD after this long, and exit with 124.")
+    lease: float = _command.value(
+        "TIME", read.positive_duration,
+        "The hosts stop by themselves this long after losing us. [default: 5m]", 300.0)
+
+    hostfile_format: str | None = _placement.choice(
+        "|".join(FORMATS), "The hostfile's dialect, where it is in doubt.")
+    scheduler_host: str | None = _placement.value(
+        "HOST", read.text, "Runs the scheduler. [default: the master, else the first host]",
+        aliases=("scheduler",))
+    arch: str = _placement.choice(
+        "auto|gpu|cpu", "The kind of workers. [default: auto, CPU only if no host has a GPU]",
+        "auto")
+    workers_per_host: int | None = _placement.value(
+        "N", read.count_or_auto, "[default: one per GPU; else Dask's split of the cores]",
+        aliases=("nworkers",))
+    devices: str | list[str] | None = _placement.value(
+        "LIST|free|all", read.devices,
+        "GPUs by index or UUID. `free` skips those that others compute on; `all` shares them.")
+    nthreads: int | None = _placement.value(
+        "N", read.threads, "Threads per worker. [default: 1 on a GPU]")
+    memory_limit: Size | None = _placement.value(
+        "SIZE", read.size_or_auto, "Host memory per worker; 0 for none. [default: an equal share]")
+    resources: dict[str, float] = _placement.value(
+        "NAME=N", read.resources, "Dask resources of every worker.", dict, repeatable=True)
+    min_workers: int | float | None = _placement.value(
+        "N|N%", read.quota, "Go on without bad hosts if this many workers remain. [default: all]")
+    start_timeout: float = _placement.value(
+        "TIME", read.positive_duration, "Give up and roll back after this. [default: 120s]", 120.0)
+    idle_timeout: float | None = _placement.value(
+        "TIME", read.positive_duration, "Stop the cluster after this long without tasks.")
+    silence_timeout: float = _placement.value(
+        "TIME", read.positive_duration,
+        "How long the scheduler or an agent may be frozen or out of reach. [default: 5m]", 300.0)
+
+    python: str | None = _environment.value(
+        "PATH", read.program, "On the hosts. [default: this one's path if it exists, else python3]",
+        aliases=("remote_python",))
+    conda_env: str | None = _environment.value(
+        "NAME|PREFIX", read.program, "Activate this conda environment on the hosts.")
+    setup: str | None = _environment.value(
+        "CMD", read.text, "Shell code to run first on each host: 'module load cuda'.")
+    env: dict[str, str] = _environment.variables(
+        "A variable for scheduler and workers; KEY alone takes its value from here.")
+    scheduler_env: dict[str, str] = _environment.variables("The same, for the scheduler only.")
+    worker_env: dict[str, str] = _environment.variables("The same, for the workers only.")
+    preload: list[str] = _environment.value(
+        "MODULE|FILE", read.each(read.text), "Run in every worker as it starts.", list,
+        repeatable=True)
+    upload: list[str] = _environment.value(
+        "PATH", read.each(read.local_path),
+        "Make a file, package or folder importable on the hosts.", list, repeatable=True)
+    start_method: str = _environment.choice(
+        "fork|spawn", "`spawn` gives each worker a fresh interpreter. [default: fork]", "fork")
+
+    workdir: str | None = _directories.value(
+        "DIR", read.host_path, "[default: this directory where the host has it, else home]")
+    local_directory: str | None = _directories.value(
+        "DIR", read.host_path, "For spilled data. [default: the host's temporary directory]")
+    log_directory: str | None = _directories.value(
+        "DIR", read.host_path, "On the hosts. [default: ~/.local/state/gpulaunch/logs]")
+    scheduler_file: str | None = _directories.value(
+        "FILE", read.local_path, "Write Dask's scheduler file here, on this machine.")
+
+    transport: str | None = _ssh.choice(
+        "asyncssh|openssh|srun", "How to reach the hosts. [default: asyncssh]")
+    ssh_username: str | None = _ssh.value("USER", read.text, "[default: as the SSH config says]")
+    ssh_port: int | None = _ssh.value("PORT", read.port, "[default: as the SSH config says]")
+    ssh_private_key: str | None = _ssh.value("FILE", read.local_path, "A key to log in with.")
+    ssh_config: str | None = _ssh.value("FILE", read.local_path, "[default: ~/.ssh/config]")
+    host_keys: str | None = _ssh.choice(
+        "strict|accept-new|ignore", "For unknown host keys. [default: as the SSH config says]")
+    srun_args: str | None = _ssh.value("ARGS", read.text, "More arguments for srun.")
+
+    protocol: str = _network.choice(
+        "tls|tcp|ucx", "Only tls keeps other people out. [default: tls]", "tls")
+    interface: str | None = _network.value(
+        "NAME|CIDR", read.interface, "[default: one on which all hosts reach the master]")
+    scheduler_port: int | None = _network.value(
+        "PORT", read.port, "[default: 8786, or a free one]")
+    agent_port: int | None = _network.value(
+        "PORT", read.port, "Where the other hosts' agents reach the master's. "
+        "[default: 8788, or a free one]")
+    dashboard_address: tuple[str, int] | None = _network.value(
+        "[HOST:]PORT", read.listen_address, "Dask's web dashboard. [default: 127.0.0.1:8787]")
+    worker_port: list[int] | None = _network.value(
+        "PORT[:PORT]", read.port_range, "A port or a range for the workers. [default: any]")
+    worker_dashboard_address: tuple[str, int] | None = _network.value(
+        "[HOST:]PORT", read.listen_address,
+        "The workers' own dashboards, on this port and the following. [default: off]")
+
+    enable_tcp_over_ucx: bool | None = _ucx.switch("TCP as a UCX transport.")
+    enable_nvlink: bool | None = _ucx.switch("NVLink between the GPUs of a host.")
+    enable_infiniband: bool | None = _ucx.switch("InfiniBand between hosts.")
+    enable_rdmacm: bool | None = _ucx.switch("Make connections with RDMA-CM.")
+    net_devices: str | None = _ucx.value(
+        "auto|DEVICES", read.text,
+        "The workers' UCX_NET_DEVICES; `auto` is the port nearest each GPU. "
+        "[default: auto with InfiniBand]")
+
+    cuda_context: bool | None = _gpu.switch("Give each worker its context at once. [default: on]")
+    rmm_pool_size: Size | None = _gpu.value(
+        "SIZE", read.size, "Each worker's RMM pool: bytes, 13GB or a fraction of its GPU.")
+    rmm_maximum_pool_size: Size | None = _gpu.value(
+        "SIZE", read.size, "How far the pool may grow.")
+    rmm_async: bool = _gpu.switch("Use CUDA's asynchronous allocator.", False)
+    rmm_release_threshold: Size | None = _gpu.value(
+        "SIZE", read.size, "What the asynchronous allocator keeps when memory is freed.")
+    rmm_managed_memory: bool = _gpu.switch("Use managed memory.", False)
+    set_rmm_allocator_for_libs: list[str] | None = _gpu.value(
+        "cupy,torch|none", read.libraries, "Who allocates from RMM. [default: cupy]",
+        repeatable=True)
+    scheduler_rmm_pool_size: Size | None = _gpu.value(
+        "SIZE", read.size, "The scheduler's own pool.")
+    device_memory_limit: Size | None = _gpu.value(
+        "SIZE", read.size, "Spill to host memory above this; needs dask-cuda. [default: off]")
+    enable_cudf_spill: bool = _gpu.switch("cuDF's own spilling, also in the client.", False)
+
+    mode: str = _diagnosis.choice(
+        "quiet|normal|info|debug",
+        "`info` adds NCCL's log; `debug` adds Dask's, faulthandler and memcheck. [default: normal]",
+        "normal")
+    memcheck: bool | None = _diagnosis.switch(
+        "Run GPU workers under compute-sanitizer. [default: in debug mode]")
+
+    worker_class: str | None = _dask.value(
+        "CLASS", read.class_name, "[default: distributed.Worker]")
+    worker_options: dict[str, Any] = _dask.value(
+        "JSON", read.keywords, "Keywords for the worker class.", dict)
+    scheduler_options: dict[str, Any] = _dask.value(
+        "JSON", read.keywords, "Keywords for distributed.Scheduler.", dict)
+    # fmt: on
+
+    @property
+    def cluster(self) -> str:
+        return self.name or "default"
+
+    @property
+    def wants_memcheck(self) -> bool:
+        return self.mode == "debug" if self.memcheck is None else self.memcheck
+
+    def asked_for(self, group: str) -> list[str]:
+        """The flags of this group that turn something on."""
+        names = [name for name, each in DECLARATIONS.items() if each.group == group]
+        return [flag(name) for name in names if getattr(self, name)]
+
+
+DECLARATIONS: dict[str, Declaration] = {
+    each.name: each.metadata["declaration"] for each in fields(Options)
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

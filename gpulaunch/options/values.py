@@ -1,0 +1,243 @@
+"""Readers for option values, as typed or as Python and TOML give them.
+
+Each raises ValueError saying what it expected, and returns something that JSON can hold.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+Size = int | float
+"""Bytes as an int, or a fraction of the whole as a float."""
+
+_NUMBER = r"(\d+\.?\d*(?:e\d\d?)?|\.\d+)"
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_TIME_UNIT = r"(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)"
+
+
+def text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("expected some text")
+    return value
+
+
+def local_path(value: object) -> str:
+    """Absolute, since later commands may run from elsewhere."""
+    return os.path.abspath(os.path.expanduser(text(value)))
+
+
+def host_path(value: object) -> str:
+    """`~` is the home on each host; a relative path starts at the controller's directory."""
+    path = text(value)
+    return path if path.startswith("~") else os.path.abspath(path)
+
+
+def program(value: object) -> str:
+    return host_path(value) if "/" in text(value) else text(value)
+
+
+def name(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", str(value)):
+        raise ValueError(
+            "expected up to 64 letters, digits, '.', '_' or '-', a letter or digit first"
+        )
+    return str(value)
+
+
+def switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def choice(*choices: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return word
+
+    return read
+
+
+def count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,6}", str(value).strip()):
+        raise ValueError("expected a whole number")
+    return int(str(value))
+
+
+def count_or_auto(value: object) -> int | None:
+    return None if str(value).lower() == "auto" else count(value)
+
+
+def threads(value: object) -> int | None:
+    return count_or_auto(value) or None  # 0 is how `dask ssh` says auto.
+
+
+def port(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value).strip()) or int(str(value)) > 65535:
+        raise ValueError("expected a port, from 0 to 65535")
+    return int(str(value))
+
+
+def port_range(value: object) -> list[int] | None:
+    first, _, last = str(value).replace("-", ":").partition(":")
+    if port(first) > port(last or first):
+        raise ValueError("expected a port, or a rising range such as 9000:9100")
+    return [port(first), port(last or first)] if port(first) else None
+
+
+def listen_address(value: object) -> tuple[str, int]:
+    """A bare port is on loopback. `:PORT` is on every interface, as in Dask."""
+    host, colon, number = str(value).rpartition(":")
+    try:
+        if colon and not re.fullmatch(r"[\w.-]*|\[[0-9a-fA-F:]+\]", host):
+            raise ValueError
+        host = host.strip("[]").replace("localhost", "127.0.0.1")
+        return (host or "0.0.0.0" if colon else "127.0.0.1"), port(number)
+    except ValueError:
+        raise ValueError("expected PORT or HOST:PORT") from None
+
+
+def interface(value: object) -> str:
+    if "/" in text(value):
+        try:
+            ipaddress.ip_network(text(value), strict=False)
+        except ValueError:
+            raise ValueError(
+                "expected a name such as ib0, or a network such as 10.0.0.0/24"
+            ) from None
+    return text(value)
+
+
+def duration(value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    words = str(value).lower().replace(" ", "")
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", words):
+        return float(int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3]))
+    if len(words) > 40 or not re.fullmatch(f"{_NUMBER}|(?:{_NUMBER}{_TIME_UNIT})+", words):
+        raise ValueError("expected a time such as 30s, 5m or 1h30m")
+    parts = re.findall(f"{_NUMBER}{_TIME_UNIT}?", words)
+    return sum(float(n) * _SECONDS[unit if unit == "ms" else unit[:1]] for n, unit in parts)
+
+
+def positive_duration(value: object) -> float:
+    if not duration(value):
+        raise ValueError("expected a time above zero")
+    return duration(value)
+
+
+def size(value: object) -> Size:
+    words = str(value).lower().replace(" ", "").replace("e+", "e")
+    match = re.fullmatch(_NUMBER + r"(?:(%)|([kmgtp])(i?)b?|(b?))", words)
+    if match:
+        number = float(match[1])
+        if match[3]:
+            return int(number * (1024 if match[4] else 1000) ** ("kmgtp".index(match[3]) + 1))
+        fraction = number / 100 if match[2] else number
+        if 0 < fraction <= 1 and not match[5]:
+            return fraction
+        if not match[2] and (number == 0 or number >= 1024):
+            return int(number)
+    raise ValueError("expected a size such as 13GB or 512MiB, or a fraction such as 0.8")
+
+
+def size_or_auto(value: object) -> Size | None:
+    return None if str(value).lower() == "auto" else size(value)
+
+
+def quota(value: object) -> int | float | None:
+    """A count, or a percentage as a fraction."""
+    words = str(value).strip().lower()
+    if re.fullmatch(_NUMBER + "%", words) and 0 < float(words[:-1]) <= 100:
+        return float(words[:-1]) / 100
+    if re.fullmatch(r"0*[1-9][0-9]*|all", words):
+        return None if words == "all" else int(words)
+    raise ValueError("expected a number of workers, or a percentage such as 90%")
+
+
+def devices(value: object) -> str | list[str]:
+    from ..hosts import parse_devices
+
+    words = ",".join(map(str, _items(value)))
+    return words.lower() if words.lower() in ("free", "all") else list(parse_devices(words))
+
+
+def resources(value: object) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        pairs = [(str(key), str(amount)) for key, amount in value.items()]
+    else:
+        words = " ".join(map(str, _items(value))).replace(",", " ").split()
+        pairs = [word.partition("=")[::2] for word in words]
+    try:
+        amounts = {key: float(amount) for key, amount in pairs}
+        if all(key and 0 <= amount < math.inf for key, amount in amounts.items()):
+            return amounts
+    except ValueError:
+        pass
+    raise ValueError("expected NAME=NUMBER pairs, such as 'MEM=10e9,LICENSE=1'")
+
+
+def libraries(value: object) -> list[str]:
+    words = ",".join(map(str, _items(value))).replace(",", " ").split()
+    return [word for word in map(choice("cupy", "torch", "none"), words) if word != "none"]
+
+
+def variables(value: object) -> dict[str, str]:
+    """`KEY=VALUE`, or `KEY` for the controller's own value. Messages never quote a value."""
+    if isinstance(value, Mapping):
+        value = [key if item is None else f"{key}={item}" for key, item in value.items()]
+    found = {}
+    for item in _items(value):
+        key, equals, content = str(item).partition("=")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key) or "\0" in content:
+            raise ValueError("expected KEY or KEY=VALUE, with a KEY of letters, digits and '_'")
+        if not equals and key not in os.environ:
+            raise ValueError(f"{key} is not set here; export it, or give {key}=VALUE")
+        found[key] = content if equals else os.environ[key]
+    return found
+
+
+def each(read: Callable[[object], str]) -> Callable[[object], list[str]]:
+    return lambda value: [read(item) for item in _items(value)]
+
+
+def keywords(value: object) -> dict[str, Any]:
+    try:
+        table = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (TypeError, ValueError):
+        table = None
+    if not isinstance(table, dict):
+        raise ValueError("expected a table of keywords whose values JSON can hold")
+    return table
+
+
+def class_name(value: object) -> str:
+    path = f"{value.__module__}.{value.__qualname__}" if isinstance(value, type) else text(value)
+    if path.endswith("CUDAWorker"):
+        raise ValueError("gpulaunch does CUDAWorker's job: leave this out, and use the GPU options")
+    if "." not in path or not all(part.isidentifier() for part in path.split(".")):
+        raise ValueError("expected a class that the hosts can import, such as distributed.Worker")
+    return path
+
+
+def _items(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def format_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if count >= 100 or unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

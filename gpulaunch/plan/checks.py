@@ -1,0 +1,127 @@
+"""Whether the hosts' software and directories will do."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..options import Options
+from . import memory
+from .model import Controller, Findings, Placement, Site
+
+OLDEST_DISTRIBUTED = (2025, 5)
+_PIP_NAMES = {
+    "rmm": "rmm-cu13 (or -cu12)",
+    "cupy": "cupy-cuda13x (or 12x)",
+    "cudf": "cudf-cu13 (or -cu12)",
+    "dask_cuda": "dask-cuda",
+}
+
+
+def versions_of(site: Site) -> dict[str, str]:
+    """Pickles need the same Python down to its minor version."""
+    packages = site.facts["packages"]
+    known = {name: packages[name] for name in ("dask", "distributed") if packages.get(name)}
+    return {"Python": site.facts["python_version"].rpartition(".")[0], **known}
+
+
+def check_versions(
+    sites: Sequence[Site],
+    controller: Controller,
+    findings: Findings,
+    required: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """Returns the cluster's versions: those `required`, else those that most hosts have."""
+    found = {site.label: versions_of(site) for site in sites}
+    common = dict(required or {})
+    for name in ("Python", "dask", "distributed"):
+        votes = Counter(each[name] for each in found.values() if name in each)
+        for version, _ in votes.most_common(1):
+            common.setdefault(name, version)
+    for label, versions in found.items():
+        odd = {name: version for name, version in versions.items() if version != common[name]}
+        for name, version in odd.items():
+            what = f"{name} {version}, the others have {common[name]}"
+            fix = f"install {name} {common[name]} there, or point python= at an environment with it"
+            findings.error("versions", label, what, fix)
+        if not odd:
+            findings.ok("versions", label, ", ".join(map(" ".join, versions.items())))
+    for name, version in controller.versions.items():
+        if common.get(name, version) != version:
+            what = f"{name} {version}, the hosts have {common[name]}; a client here may fail"
+            fix = f"install {name} {common[name]} here, or run clients with `gpulaunch exec`"
+            findings.warn("versions", "this machine", what, fix)
+    return common
+
+
+def check_packages(site: Site, placement: Placement, options: Options, findings: Findings) -> None:
+    facts = site.facts
+    needs = {"distributed": "every host needs it"}
+    if placement.gpus and memory.uses_rmm(options):
+        needs["rmm"] = "the RMM options need it"
+        for library in options.set_rmm_allocator_for_libs or ():
+            needs[library] = "--set-rmm-allocator-for-libs names it"
+    if site.host.master and options.scheduler_rmm_pool_size:
+        needs["rmm"] = "the RMM options need it"
+    if placement.gpus and options.device_memory_limit:
+        needs["dask_cuda"] = "--device-memory-limit needs it"
+    if placement.count and options.worker_dashboard_address:
+        needs["bokeh"] = "--worker-dashboard-address needs it"
+    for package, why in needs.items():
+        if package not in facts["packages"]:
+            pip_name = _PIP_NAMES.get(package, package)
+            what = f"{facts['python']} has no {pip_name.split()[0]}: {why}"
+            fix = f"pip install {pip_name} there, or choose another --python or --conda-env"
+            findings.error("packages", site.label, what, fix)
+    if placement.gpus and options.enable_cudf_spill and "cudf" not in facts["packages"]:
+        what = "has no cuDF, so --enable-cudf-spill does nothing there"
+        findings.warn("packages", site.label, what, f"pip install {_PIP_NAMES['cudf']} there")
+
+    version = facts["packages"].get("distributed", "")
+    numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    if len(numbers) == 2 and numbers < OLDEST_DISTRIBUTED:
+        what = "distributed {} is older than {}.{}".format(version, *OLDEST_DISTRIBUTED)
+        findings.error("packages", site.label, what, "pip install -U distributed there")
+    if placement.gpus and options.wants_memcheck and not facts["sanitizer"]:
+        findings.error(
+            "packages",
+            site.label,
+            "memcheck needs compute-sanitizer or cuda-memcheck, and neither is in PATH, "
+            "CUDA_HOME or the usual CUDA folders",
+            "install the CUDA toolkit, add --env CUDA_HOME=DIR, or use --no-memcheck",
+        )
+
+
+def workdir(site: Site) -> str:
+    directories = site.facts["directories"]
+    return directories["home" if directories["work"]["error"] else "work"]["path"]
+
+
+def log_root(site: Site) -> str:
+    directories = site.facts["directories"]
+    return directories["spare_log" if directories["log"]["error"] else "log"]["path"]
+
+
+def check_directories(site: Site, options: Options, findings: Findings) -> None:
+    directories = site.facts["directories"]
+    for purpose, flag, is_needed in (
+        ("work", "--workdir", options.workdir),
+        ("local", "--local-directory", True),
+        ("log", "--log-directory", options.log_directory or directories["spare_log"]["error"]),
+    ):
+        what = f"{directories[purpose]['path']} {directories[purpose]['error']}"
+        if directories[purpose]["error"] and is_needed:
+            findings.error("directories", site.label, what, f"choose another {flag}")
+        elif directories[purpose]["error"] and purpose == "log":
+            findings.notice("directories", site.label, f"{what}; logs go to {log_root(site)}")
+
+
+def check_logout(site: Site, outlives_login: bool, findings: Findings) -> None:
+    if site.facts["kills_at_logout"]:
+        report = findings.error if outlives_login and not site.host.is_local else findings.warn
+        report(
+            "login",
+            site.label,
+            "logind kills processes at logout (KillUserProcesses=yes), the cluster's included",
+            "run `loginctl enable-linger` there once",
+        )

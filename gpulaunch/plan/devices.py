@@ -1,0 +1,242 @@
+"""Which GPUs get a worker, and what each worker sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from ..node.schema import Driver, Facts, Gpu, Holder
+from ..options import Options
+from ..options.values import format_size
+from .model import Findings, Placement, Site
+
+_ELSE_CPU = "or use --arch cpu, or devices=none for this host"
+_DRIVER_TROUBLE = {
+    "absent": ("has an NVIDIA card but no driver", "install the NVIDIA driver"),
+    "not-loaded": ("the NVIDIA driver is not loaded", "run `sudo modprobe nvidia` there"),
+    "mismatch": (
+        "the NVIDIA driver and its library do not match (driver/library version mismatch)",
+        "reboot it to load the updated driver",
+    ),
+    "hung": ("the NVIDIA driver hangs: NVML gave no answer in {}", "reboot it"),
+    "broken": ("the NVIDIA driver fails: {}", "see what `nvidia-smi` says there"),
+}
+
+
+class Unplaceable(Exception):
+    """Carries what is wrong and what to try."""
+
+
+def wants_gpus(sites: Iterable[Site], options: Options) -> bool:
+    if options.arch != "auto":
+        return options.arch == "gpu"
+    if options.asked_for("GPU") or (isinstance(options.devices, list) and options.devices):
+        return True
+    return any(
+        site.host.devices or _driver_trouble(site.facts) or _has_gpus(site.facts, options)
+        for site in sites
+        if _listed(site, options) != () and site.host.workers != 0
+    )
+
+
+def place(site: Site, options: Options, on_gpus: bool, findings: Findings) -> Placement:
+    host = site.host
+    count = options.workers_per_host if host.workers is None else host.workers
+    if not on_gpus or _listed(site, options) == ():
+        return Placement(cpu_workers=_cpu_workers(site, options))
+    try:
+        if count == 0 or (host.master and _is_bare_master(site, options)):
+            return _scheduler_only(site, options, findings)
+        gpus = _choose(site, options, count, findings)
+    except Unplaceable as error:
+        findings.error("GPUs", site.label, *error.args)
+        return Placement()
+    return Placement(gpus=gpus, scheduler_gpus=gpus)
+
+
+def rotation(gpus: Sequence[Gpu], position: int, installed: Sequence[Gpu]) -> str:
+    """CUDA_VISIBLE_DEVICES for the worker on `gpus[position]`."""
+    if not gpus:
+        return ""
+    # CUDA shows a process one MIG slice at most, and then nothing else.
+    if _is_slice(gpus[position]):
+        return str(gpus[position]["uuid"])
+    order = [gpu for gpu in (*gpus[position:], *gpus[:position]) if not _is_slice(gpu)]
+    # CUDA numbers only what it can use, so a lost, sliced or withheld card shifts its indices.
+    plain = all(gpu["index"] == str(i) and not gpu["error"] for i, gpu in enumerate(installed))
+    return ",".join(gpu["index"] if plain else str(gpu["uuid"]) for gpu in order)
+
+
+def resolve(names: Iterable[str], installed: Sequence[Gpu], source: str) -> list[Gpu]:
+    """Indices, UUIDs or their prefixes. A card in MIG mode stands for its slices."""
+    found: dict[str, Gpu] = {}
+    for name in names:
+        by_index = [gpu for gpu in installed if name in (gpu["index"], _card(gpu))]
+        matches = by_index or _by_uuid(name, installed, source)
+        if not matches:
+            have = ", ".join(gpu["index"] for gpu in installed) or "none"
+            raise Unplaceable(
+                f"{source} names GPU {name}, which it does not have (it has {have})",
+                "use the indices or UUIDs that `nvidia-smi -L` shows there",
+            )
+        found |= {gpu["index"]: gpu for gpu in matches}
+    return list(found.values())
+
+
+def describe(holder: Holder) -> str:
+    if holder["cluster"]:
+        who = f"your cluster {holder['cluster']!r}"
+    else:
+        who = " of ".join(filter(None, [holder["command"] or "a process", holder["user"]]))
+    details = [f"pid {holder['pid']}"] if holder["pid"] else []
+    details += [format_size(holder["memory"])] if holder["memory"] else []
+    return f"{who} ({', '.join(details)})" if details else who
+
+
+def is_being_replaced(holder: Holder, gpu: Gpu, facts: Facts, options: Options) -> bool:
+    if holder["user"] is not None:
+        return holder["cluster"] == options.cluster
+    # In a container NVML gives pids that we cannot see; go by where the old workers are.
+    statuses = filter(None, (earlier["status"] for earlier in facts["predecessors"]))
+    return any(w["uuid"] == gpu["uuid"] and w["pid"] for s in statuses for w in s["workers"])
+
+
+def _choose(site: Site, options: Options, count: int | None, findings: Findings) -> tuple[Gpu, ...]:
+    facts, listed = site.facts, _listed(site, options)
+    if trouble := _driver_trouble(facts):
+        raise Unplaceable(trouble[0], f"{trouble[1]}, {_ELSE_CPU}")
+    allowed = gpus = _allowed(facts, options)
+    if not allowed:
+        hidden = " that CUDA_VISIBLE_DEVICES allows" if facts["driver"]["gpus"] else ""
+        raise Unplaceable(f"has no GPU{hidden}", f"take it out of the hostfile, {_ELSE_CPU}")
+    if listed:
+        gpus = resolve(listed, facts["driver"]["gpus"], "devices")
+        if outside := [gpu["index"] for gpu in gpus if gpu not in allowed]:
+            raise Unplaceable(
+                f"CUDA_VISIBLE_DEVICES there does not allow GPU {', '.join(outside)}",
+                f"choose among {', '.join(gpu['index'] for gpu in allowed)}",
+            )
+    elif options.devices == "free":
+        gpus = [gpu for gpu in gpus if not _rivals(gpu, facts, options)]
+    if count is not None and count > len(gpus):
+        raise Unplaceable(
+            f"{count} workers are asked for, but it has only {len(gpus)} GPUs to give",
+            "ask for fewer, or raise --nthreads: each worker needs a GPU of its own",
+        )
+    if site.host.workers is None and site.host.slots is not None:
+        count = site.host.slots
+    gpus = gpus[:count]
+
+    for gpu in gpus:
+        if gpu["error"]:
+            sound = ",".join(each["index"] for each in gpus if not each["error"]) or "none"
+            fix = f"go round it with devices={sound} in the hostfile"
+            findings.error(
+                "GPUs", site.label, f"GPU {gpu['index']} is unusable: {gpu['error']}", fix
+            )
+        elif (rivals := _rivals(gpu, facts, options)) and not listed and options.devices != "all":
+            what = f"GPU {gpu['index']} is in use by {', '.join(map(describe, rivals))}"
+            fix = "skip such GPUs with --devices free, or share them with --devices all"
+            findings.error("GPUs", site.label, what, fix)
+    if unused := [gpu["index"] for gpu in facts["driver"]["gpus"] if gpu not in gpus]:
+        findings.notice("GPUs", site.label, f"GPU {', '.join(unused)} left unused")
+    return tuple(gpus)
+
+
+def _scheduler_only(site: Site, options: Options, findings: Findings) -> Placement:
+    if not site.host.master:
+        return Placement()
+    facts = site.facts
+    usable = [gpu for gpu in _allowed(facts, options) if not gpu["error"]]
+    if site.host.devices:
+        usable = resolve(site.host.devices, facts["driver"]["gpus"], "devices")
+    elif options.devices != "all":
+        usable = [gpu for gpu in usable if not _rivals(gpu, facts, options)]
+    if not usable:
+        what = "has no GPU to use, so it runs only the scheduler; cuDF graphs need one there"
+        findings.warn("GPUs", site.label, what, "for cuDF, make a host with a GPU the master")
+    return Placement(scheduler_gpus=tuple(usable))
+
+
+def _is_bare_master(site: Site, options: Options) -> bool:
+    stated = site.host.devices or site.host.workers
+    return not (stated or _driver_trouble(site.facts) or _has_gpus(site.facts, options))
+
+
+def _cpu_workers(site: Site, options: Options) -> int:
+    host, cores = site.host, site.facts["cores"]
+    for count in (host.workers, host.slots, options.workers_per_host):
+        if count is not None:
+            return count
+    if host.repeats > 1:
+        return host.repeats
+    if options.nthreads:
+        return max(1, cores // options.nthreads)
+    if cores <= 4:  # Dask's own split.
+        return cores
+    return next(n for n in range(math.isqrt(cores - 1) + 1, cores + 1) if cores % n == 0)
+
+
+def _listed(site: Site, options: Options) -> tuple[str, ...] | None:
+    if site.host.devices is None and isinstance(options.devices, list):
+        return tuple(options.devices)
+    return site.host.devices
+
+
+def _has_gpus(facts: Facts, options: Options) -> bool:
+    try:
+        return bool(_allowed(facts, options))
+    except Unplaceable:
+        return True  # So that the mistake is reported, and not taken for a CPU host.
+
+
+def _allowed(facts: Facts, options: Options) -> list[Gpu]:
+    installed = facts["driver"]["gpus"]
+    # Slurm sets nothing for a step that was granted no GPU.
+    bound = facts["environment"].get("CUDA_VISIBLE_DEVICES")
+    if bound is None:
+        return [] if options.transport == "srun" else installed
+    names = [name.strip() for name in bound.split(",") if name.strip()]
+    if not installed or names in (["-1"], ["NoDevFiles"], ["none"], ["void"]):
+        return []
+    return resolve(names, installed, "CUDA_VISIBLE_DEVICES")
+
+
+def _rivals(gpu: Gpu, facts: Facts, options: Options) -> list[Holder]:
+    """Other users and other clusters. The user's own notebook is no rival."""
+    return [
+        holder
+        for holder in gpu["holders"]
+        if (holder["cluster"] or not holder["mine"])
+        and not is_being_replaced(holder, gpu, facts, options)
+    ]
+
+
+def _driver_trouble(facts: Facts) -> tuple[str, str] | None:
+    return driver_trouble(facts["driver"], facts["nvidia_cards"])
+
+
+def driver_trouble(driver: Driver, cards: int) -> tuple[str, str] | None:
+    """What is wrong and what to try. No driver is no trouble where there is no card."""
+    if driver["state"] == "ok" or (driver["state"] == "absent" and not cards):
+        return None
+    what, fix = _DRIVER_TROUBLE[driver["state"]]
+    return what.format(driver["detail"]), fix
+
+
+def _by_uuid(prefix: str, installed: Sequence[Gpu], source: str) -> list[Gpu]:
+    if not prefix.upper().startswith(("GPU-", "MIG-")):
+        return []
+    uuids = {uuid for gpu in installed for uuid in (gpu["uuid"], gpu["card_uuid"]) if uuid}
+    matching = [uuid for uuid in uuids if uuid.lower().startswith(prefix.lower())]
+    if len(matching) > 1:
+        raise Unplaceable(f"{prefix} in {source} fits several GPUs", "give more of the UUID")
+    return [gpu for gpu in installed if {gpu["uuid"], gpu["card_uuid"]} & set(matching)]
+
+
+def _card(gpu: Gpu) -> str:
+    return gpu["index"].partition(".")[0]
+
+
+def _is_slice(gpu: Gpu) -> bool:
+    return "." in gpu["index"]
