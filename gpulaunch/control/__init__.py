@@ -1,0 +1,1 @@
+"""Start, stop, status and logs; the cluster's record and certificates. Nothing here prints."""

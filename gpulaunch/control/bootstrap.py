@@ -1,0 +1,125 @@
+"""From a bare `/bin/sh` to a running gateway. Everything travels on standard input."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import zlib
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from ..errors import HostError, LoginError, Problem
+from ..node.rundir import PACKAGE
+from ..transport import Pipe
+
+_NODE = Path(__file__).parents[1] / "node"
+_OLDEST_PYTHON = (3, 10)
+_MARK = re.compile(rb"\n@gpulaunch (\w+) ?([\w.]*)\n")
+_NOISE_KEPT = 2**14
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to arrive at a Python on a host."""
+
+    python: str | None = None
+    likely_python: str = ""
+    setup: str | None = None
+    conda_env: str | None = None
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    needs_packages: bool = True
+
+    def script(self) -> bytes:
+        given = {
+            "setup": self.setup,
+            "conda_env": self.conda_env,
+            "python": self.python,
+            "likely_python": self.likely_python,
+            "python_flags": None if self.needs_packages else "-S",
+            "program": _program(),
+        }
+        lines = [f"{key}={shlex.quote(value or '')}" for key, value in given.items()]
+        exports = [f"export {key}={shlex.quote(value)};" for key, value in self.env.items()]
+        body = "\n".join(
+            [*lines, f"export_variables() {{ :; {' '.join(exports)} }}", _shell_code()]
+        )
+        if self.setup or self.conda_env:
+            # `module` is a function that the login profile defines, and activation wants bash.
+            login = "-l" if self.setup else ""
+            run = shlex.quote('script=$_GPULAUNCH; unset _GPULAUNCH; eval "$script"')
+            body = f"export _GPULAUNCH={shlex.quote(body)}\n"
+            body += f'exec "$(command -v bash || echo sh)" {login} -c {run}'
+        # One compound command, so the shell has read all of it before anything runs.
+        return os.fsencode(f"{{\n{body}\n}} 9<&0 </dev/null\n")
+
+
+class Bootstrap:
+    def __init__(self, label: str, pipe: Pipe, recipe: Recipe) -> None:
+        self._label, self._pipe, self._recipe = label, pipe, recipe
+        self._stage = "shell"
+        self._noise = b""
+
+    async def run(self) -> None:
+        """Once this returns, the pipe carries frames. The gateway never speaks first."""
+        try:
+            await self._pipe.write(self._recipe.script())
+            while data := await self._pipe.read():
+                self._noise = self._noise[-_NOISE_KEPT:] + data
+                while mark := _MARK.search(self._noise):
+                    self._noise = self._noise[: mark.start()] + self._noise[mark.end() :]
+                    if mark[1] == b"frames":
+                        return
+                    self._stage = mark[2].decode() if mark[1] == b"stage" else "gateway"
+                    if mark[1] == b"python":
+                        self._check_version(mark[2].decode())
+                        await self._pipe.write(_payload())
+        except ConnectionError:
+            pass
+        raise await self.failure("failed")
+
+    async def failure(self, verb: str) -> HostError:
+        recipe = self._recipe
+        python = recipe.python or ("the environment's Python" if recipe.conda_env else "python3")
+        what, fix = {
+            "shell": ("the login shell", "check that `ssh HOST /bin/sh` gives you a shell"),
+            "setup": ("--setup", "try the command there in `bash -l`"),
+            "conda": (
+                f"activating the conda environment {recipe.conda_env!r}",
+                "give its full prefix to --conda-env, or put conda in PATH with --setup",
+            ),
+            "python": (f"starting {python}", "name the interpreter with --python, or python="),
+            "gateway": ("gpulaunch's helper", "see whether that Python works there"),
+        }[self._stage]
+        output = self._noise.decode(errors="replace") + "\n" + await self._pipe.complaints()
+        evidence = tuple(line for line in output.splitlines() if line.strip())[-12:]
+        kind = LoginError if self._stage == "shell" else HostError
+        return kind(Problem(self._label, f"{what} {verb}", fix, evidence))
+
+    def _check_version(self, version: str) -> None:
+        if tuple(map(int, version.split("."))) < _OLDEST_PYTHON:
+            what = "Python {} is older than {}.{}".format(version, *_OLDEST_PYTHON)
+            raise HostError(Problem(self._label, what, "name a newer one with --python"))
+
+
+@cache
+def _shell_code() -> str:
+    return Path(__file__).with_suffix(".sh").read_text()
+
+
+@cache
+def _program() -> str:
+    """Without its comments, since it shows in `ps`."""
+    return re.sub(r"(?m)^#.*\n|  #.*", "", (_NODE / "bootstrap.py").read_text())
+
+
+@cache
+def _payload() -> bytes:
+    sources = {
+        path.relative_to(_NODE).as_posix(): path.read_text("utf-8") for path in _NODE.rglob("*.py")
+    }
+    packed = zlib.compress(json.dumps(sources).encode(), 1)
+    code = f"{sources['loader.py']}\nload({PACKAGE!r}, bytes.fromhex({packed.hex()!r}))\n".encode()
+    return b"%010d" % len(code) + code

@@ -1,0 +1,121 @@
+"""Links to many hosts: opened when needed, opened again when lost, and used all at once."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Mapping
+from dataclasses import fields, replace
+from typing import Any, Self, TypeVar
+
+from ..errors import Error, HostError, Problem
+from ..hosts import Host
+from ..options import Options
+from ..transport import Connector, Login, Prompter
+from .bootstrap import Recipe
+from .link import CALL_TIMEOUT, Link
+from .record import HostRecord, Record
+
+T = TypeVar("T")
+
+LOGIN_TIMEOUT = 20.0
+
+
+class Fleet:
+    def __init__(
+        self, options: Options, prompter: Prompter | None = None, record: Record | None = None
+    ) -> None:
+        """The SSH options of the record's start apply, unless `options` state others."""
+        stated = {each.name: getattr(options, each.name) for each in fields(Login)}
+        stated = {name: value for name, value in stated.items() if value is not None}
+        self.login = replace(record.login if record else Login(), **stated)
+        self.connector = Connector(self.login, prompter)
+        self.links: dict[str, Link] = {}
+        self._python = options.python
+        self._opening: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def __aenter__(self) -> Self:
+        await self.connector.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.gather(*(link.close() for link in self.links.values()))
+        await self.connector.__aexit__()
+
+    async def open(
+        self, label: str, host: Host, recipe: Recipe, login_timeout: float, shell_timeout: float
+    ) -> Link:
+        async with self._opening[label]:
+            if label in self.links and not self.links[label].is_open:
+                await self.drop(label)
+            if label not in self.links:
+                timeouts = login_timeout, shell_timeout
+                self.links[label] = await Link.open(self.connector, label, host, recipe, *timeouts)
+            return self.links[label]
+
+    async def link(self, host: HostRecord, timeout: float = LOGIN_TIMEOUT) -> Link:
+        """To a host of a cluster that has been started. Its --setup does not run again."""
+        recipe = Recipe(
+            python=self._python,
+            likely_python=host.python,
+            env={"LD_LIBRARY_PATH": host.library_path} if host.library_path else {},
+            needs_packages=False,
+        )
+        return await self.open(host.label, host.host, recipe, timeout, timeout)
+
+    async def ask(
+        self,
+        record: Record,
+        host: HostRecord,
+        op: str,
+        within: float | None = CALL_TIMEOUT,
+        /,
+        **arguments: Any,
+    ) -> Any:
+        """Call that host's agent."""
+        link = await self.link(host)
+        return await link.ask(record.name, record.run, op, within, **arguments)
+
+    async def drop(self, label: str) -> None:
+        if link := self.links.pop(label, None):
+            await link.close()
+
+
+async def each(work: Mapping[str, Awaitable[T]]) -> tuple[dict[str, T], dict[str, Error]]:
+    """Do every host's work at once. Returns results and failures by label, in the order given."""
+
+    async def attempt(job: Awaitable[T]) -> T | Error:
+        try:
+            return await job
+        except HostError as error:
+            return error
+
+    tasks = {label: asyncio.create_task(attempt(job)) for label, job in work.items()}
+    try:
+        await asyncio.gather(*tasks.values())
+    except BaseException:
+        for task in tasks.values():
+            task.cancel()
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
+        raise
+    outcomes = {label: task.result() for label, task in tasks.items()}
+    results = {label: o for label, o in outcomes.items() if not isinstance(o, Error)}
+    return results, {label: o for label, o in outcomes.items() if isinstance(o, Error)}
+
+
+def problems_of(failures: Mapping[str, Error]) -> list[Problem]:
+    return [problem for error in failures.values() for problem in error.problems]
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Clean-up that a cancellation must not cut short. The cancellation is raised afterwards."""
+    task = asyncio.ensure_future(work)
+    was_cancelled = False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            was_cancelled = True
+    if was_cancelled and not task.exception():
+        raise asyncio.CancelledError
+    return task.result()

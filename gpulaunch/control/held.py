@@ -1,0 +1,71 @@
+"""A cluster that lasts as long as its holder: what `run` and `Cluster` share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from ..errors import HostError, LoginError
+from .access import Access, open_access
+from .fleet import Fleet, to_the_end
+from .record import Record, make_up_name
+from .reporter import Reporter
+from .request import Request
+from .start import Started, start
+from .stop import Outcome, stop
+
+_LONGEST_PAUSE = 10
+
+
+@dataclass
+class Held:
+    started: Started
+    access: Access
+    outcome: Outcome = field(default_factory=Outcome)
+    """Filled in once the cluster has been stopped."""
+
+
+@asynccontextmanager
+async def hold(request: Request, reporter: Reporter, take_over: bool) -> AsyncIterator[Held]:
+    """Start a cluster, keep its lease, and always stop it."""
+    options = replace(request.options, name=request.options.name or make_up_name())
+    async with Fleet(options, reporter.prompter) as fleet:
+        request = replace(request, options=options)
+        started = await start(fleet, request, reporter, replace=take_over, lease=options.lease)
+        fleet.connector.prompter = None  # The terminal is the client's now.
+        record, held = started.record, None
+        renewing = asyncio.create_task(_renew(fleet, record, options.lease))
+
+        async def release() -> None:
+            try:
+                reason = "its client has finished"
+                outcome = await stop(
+                    fleet, record, options, reporter, only_this_run=True, reason=reason
+                )
+            finally:
+                renewing.cancel()
+            if held:
+                held.outcome = outcome
+
+        try:
+            async with open_access(fleet, record) as access:
+                held = Held(started, access)
+                yield held
+        finally:
+            await to_the_end(release())
+
+
+async def _renew(fleet: Fleet, record: Record, lease: float) -> None:
+    """Only the master holds the lease; the other hosts stop with it."""
+    pause = min(lease / 5, _LONGEST_PAUSE)
+    while True:
+        try:
+            await fleet.ask(record, record.master, "renew", lease, lease=lease)
+        except LoginError:
+            await asyncio.sleep(min(pause, 1))
+        except HostError:
+            await asyncio.sleep(pause)
+        else:
+            await asyncio.sleep(pause)

@@ -1,0 +1,198 @@
+"""`status`: what the hosts say, put together."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..errors import HostError
+from ..node.schema import Activity, AgentStatus, ClusterState, ProcessState, ProcessStatus
+from ..plan.model import Worker
+from .fleet import Fleet, each
+from .record import HostRecord, Record
+
+_LOGIN_TIMEOUT = 6.0
+_ANSWER_TIMEOUT = 6.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    """From one host. If its agent is gone, `status` is the agent's last words."""
+
+    agent: Literal["up", "frozen", "gone", "unreachable"]
+    status: AgentStatus | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class SchedulerView:
+    host: str
+    address: str | None
+    pid: int | None
+    state: ProcessState
+    reason: str | None
+    last_lines: list[str]
+    dashboard: str | None
+
+
+@dataclass(frozen=True)
+class HostView:
+    host: str
+    state: Literal["up", "unreachable", "down"]
+    agent_pid: int | None = None
+    reason: str | None = None
+    lost_lines: int = 0
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    id: int
+    name: str
+    host: str
+    device: str | None
+    uuid: str | None
+    state: ProcessState
+    pid: int | None = None
+    restarts: int = 0
+    reason: str | None = None
+    last_lines: list[str] = field(default_factory=list)
+    memory: int | None = None
+    memory_limit: int | None = None
+    tasks: int | None = None
+    findings: int | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """Its fields are the keys of `status --json`."""
+
+    name: str
+    state: ClusterState
+    reason: str | None
+    uptime: float | None
+    scheduler: SchedulerView
+    tasks: dict[str, int] | None
+    clients: int | None
+    hosts: list[HostView]
+    workers: list[WorkerView]
+
+
+async def status(fleet: Fleet, record: Record) -> Status:
+    answers, _ = await each({host.label: ask_host(fleet, record, host) for host in record.members})
+    return compose(record, answers)
+
+
+async def ask_host(fleet: Fleet, record: Record, host: HostRecord) -> Answer:
+    if host.is_clean:
+        return Answer("gone")
+    try:
+        link = await fleet.link(host, _LOGIN_TIMEOUT)
+        where = {"name": record.name, "run": record.run, "log_directory": host.log_directory}
+        answer = await link.call("status", _ANSWER_TIMEOUT, **where)
+    except HostError as error:
+        return Answer("unreachable", error=error.problems[0].what)
+    return Answer(answer["agent"], answer["status"])
+
+
+def compose(record: Record, answers: Mapping[str, Answer]) -> Status:
+    master = answers[record.master.label]
+    activity = master.status["activity"] if master.status else None
+    hosts = [_host_view(host, answers[host.label]) for host in record.members]
+    reported = {
+        worker["name"]: worker
+        for answer in answers.values()
+        for worker in (answer.status["workers"] if answer.status else ())
+    }
+    workers = [
+        _worker_view(worker, answers[worker.host], reported.get(worker.name), activity)
+        for worker in record.current_workers
+    ]
+    state, reason = _cluster_state(record, master, hosts, workers)
+    scheduler = master.status["scheduler"] if master.status else None
+    endpoints = record.endpoints or (master.status["endpoints"] if master.status else None)
+    return Status(
+        name=record.name,
+        state=state,
+        reason=reason,
+        uptime=None if state in ("stopped", "failed") else time.time() - record.started,
+        scheduler=SchedulerView(
+            host=record.master.label,
+            address=endpoints["scheduler"] if endpoints else None,
+            pid=scheduler["pid"] if scheduler else None,
+            state=scheduler["state"] if scheduler else _unreported(master),
+            reason=scheduler["reason"] if scheduler else None,
+            last_lines=scheduler["last_lines"] if scheduler else [],
+            dashboard=endpoints and "{dashboard_host}:{dashboard_port}".format(**endpoints),
+        ),
+        tasks=activity and {key: activity[key] for key in ("running", "waiting", "failed")},
+        clients=activity["clients"] if activity else None,
+        hosts=hosts,
+        workers=workers,
+    )
+
+
+def _host_view(host: HostRecord, answer: Answer) -> HostView:
+    status = answer.status
+    if answer.agent == "unreachable":
+        return HostView(host.label, "unreachable", reason=answer.error)
+    if answer.agent == "frozen":
+        return HostView(host.label, "unreachable", reason="its agent is frozen")
+    if answer.agent == "gone" or not status:
+        silent = "its agent is gone without a word: killed, frozen for too long, or a reboot"
+        reason = status["reason"] if status else None if host.is_clean else silent
+        return HostView(host.label, "down", None, reason, status["lost_lines"] if status else 0)
+    if status["state"] == "running" and not status["linked"]:
+        reason = "it cannot reach the master"
+        return HostView(host.label, "unreachable", status["pid"], reason, status["lost_lines"])
+    return HostView(host.label, "up", status["pid"], status["reason"], status["lost_lines"])
+
+
+def _worker_view(
+    worker: Worker, answer: Answer, status: ProcessStatus | None, activity: Activity | None
+) -> WorkerView:
+    identity = worker.id, worker.name, worker.host, worker.device, worker.uuid
+    if not status:
+        return WorkerView(*identity, _unreported(answer))
+    is_cut_off = answer.status and not answer.status["linked"] and status["state"] == "running"
+    return WorkerView(
+        *identity,
+        state="unknown" if is_cut_off else status["state"],
+        pid=status["pid"],
+        restarts=status["restarts"],
+        reason=status["reason"],
+        last_lines=status["last_lines"] if status["state"] == "failed" else [],
+        memory=status["memory"],
+        memory_limit=status["memory_limit"],
+        tasks=activity["workers"].get(worker.name) if activity else None,
+        findings=status["findings"],
+    )
+
+
+def _unreported(answer: Answer) -> ProcessState:
+    return "stopped" if answer.agent == "gone" else "unknown"
+
+
+def _cluster_state(
+    record: Record, master: Answer, hosts: list[HostView], workers: list[WorkerView]
+) -> tuple[ClusterState, str | None]:
+    if record.is_over or record.state == "stopping":
+        return record.state, record.reason
+    about_master = next(host for host in hosts if host.host == record.master.label)
+    if master.agent == "gone":
+        if master.status:
+            return master.status["state"], master.status["reason"]
+        return "failed", f"{about_master.host}: {about_master.reason}"
+    if master.status and master.status["state"] != "running":
+        return master.status["state"], master.status["reason"]
+    if troubled := [host for host in hosts if host.state != "up"]:
+        state: ClusterState = (
+            "degraded" if len(troubled) < len(hosts) or master.agent == "frozen" else "unknown"
+        )
+        return state, f"{troubled[0].host} is {troubled[0].state}"
+    if master.status and not master.status["activity"]:
+        return "degraded", "the scheduler does not answer"
+    if missing := [worker for worker in workers if worker.state not in ("running", "stopped")]:
+        return "degraded", f"{missing[0].name} is {missing[0].state}"
+    return "running", None

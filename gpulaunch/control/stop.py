@@ -1,0 +1,155 @@
+"""`stop`: gracefully first, and never on trust."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..errors import HostError, LoginError, Problem, StopError
+from ..hosts import Host
+from ..node.schema import Stopped
+from ..options import Options
+from ..plan.devices import describe
+from . import record as records
+from .bootstrap import Recipe
+from .fleet import LOGIN_TIMEOUT, Fleet, each, problems_of
+from .link import Link
+from .record import HostRecord, Record, name_flag
+from .reporter import Reporter
+
+_MARGIN = 70  # The host's own deadlines for teardown, TERM and KILL add up to less.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    hosts: list[str] = field(default_factory=list)
+    """Where something was found and stopped."""
+    findings: dict[str, int] = field(default_factory=dict)
+    """Memcheck's totals, by worker."""
+    failure: str | None = None
+    """Why the cluster had already failed, if it had."""
+
+
+async def stop_host(
+    link: Link,
+    name: str,
+    runs: list[str] | None,
+    reason: str,
+    *,
+    grace: float = 0,
+    whole: bool = False,
+    log_directory: str | None = None,
+) -> Stopped:
+    """`runs` of None means every run of that name. With `whole`, the agent tells the others."""
+    what = {"name": name, "runs": runs, "log_directory": log_directory}
+    how = {"reason": reason, "grace": grace, "whole": whole}
+    stopped: Stopped = await link.call("stop", grace + _MARGIN, **what, **how)
+    return stopped
+
+
+def survivor_problems(stopped: Mapping[str, Stopped]) -> list[Problem]:
+    return [
+        Problem(
+            label,
+            f"{', '.join(map(describe, outcome['survivors']))} survived SIGKILL",
+            "it is probably stuck in a driver or on a dead file system; the host may need a reboot",
+        )
+        for label, outcome in stopped.items()
+        if outcome["survivors"]
+    ]
+
+
+async def stop(
+    fleet: Fleet,
+    record: Record | None,
+    options: Options,
+    reporter: Reporter,
+    *,
+    more_hosts: Mapping[str, Host] | None = None,
+    only_this_run: bool = False,
+    forget_unreachable: bool = False,
+    reason: str = "it was stopped",
+) -> Outcome:
+    """Stop the cluster on the record's hosts and on `more_hosts`. Raises StopError."""
+    name = record.name if record else options.cluster
+    if record and only_this_run:
+        # Hosts may have been added since, by another process.
+        stored = records.load(name)
+        record = stored if stored and stored.run == record.run else record
+    recorded = {host.label: host for host in record.hosts if not host.is_clean} if record else {}
+    hosts: dict[str, Host | HostRecord] = {**(more_hosts or {}), **recorded}
+    runs = [record.run] if record and only_this_run else None
+    if options.drain:
+        await _drain(fleet, record, reporter)
+    done = 0
+
+    async def stop_one(label: str, host: Host | HostRecord) -> Stopped:
+        nonlocal done
+        logs = host.log_directory if isinstance(host, HostRecord) else None
+        was_open = label in fleet.links
+        try:
+            link = await _link(fleet, label, host, options)
+            stopped = await stop_host(
+                link, name, runs, reason, grace=options.grace, whole=True, log_directory=logs
+            )
+        except LoginError:
+            if not was_open:
+                raise
+            await fleet.drop(label)  # It may have died unnoticed, hours ago.
+            return await stop_one(label, host)
+        done += 1
+        reporter.progress("Stopping hosts", done, len(hosts))
+        return stopped
+
+    stopped, failures = await each({label: stop_one(label, host) for label, host in hosts.items()})
+    statuses = [outcome["status"] for outcome in stopped.values() if outcome["status"]]
+    problems = problems_of(failures) + survivor_problems(stopped)
+    if record:
+        for label, host in recorded.items():
+            is_gone = label in stopped and not stopped[label]["survivors"]
+            host.is_clean = is_gone or (forget_unreachable and label in failures)
+        if not record.is_over:
+            record.reason = next((status["reason"] for status in statuses), reason)
+            record.state = "stopped" if all(h.is_clean for h in record.hosts) else "stopping"
+        record.save_if_current()
+    if forget_unreachable:
+        for problem in problems_of(failures):
+            reporter.warn(Problem(problem.where, "cannot be reached, and is forgotten"))
+        problems = survivor_problems(stopped)
+    if problems:
+        again = f"gpulaunch stop{name_flag(name)}"
+        fix = f"`{again}` tries them again; `{again} --forget` gives up on them" if record else ""
+        raise StopError(
+            *problems, Problem("", f"cluster {name!r} may still run on those hosts", fix)
+        )
+    workers = (worker for status in statuses for worker in status["workers"])
+    return Outcome(
+        hosts=[label for label, outcome in stopped.items() if outcome["runs"]],
+        findings={w["name"]: w["findings"] for w in workers if w["findings"] is not None},
+        failure=next((s["reason"] for s in statuses if s["state"] == "failed"), None),
+    )
+
+
+async def _link(fleet: Fleet, label: str, host: Host | HostRecord, options: Options) -> Link:
+    if isinstance(host, HostRecord):
+        return await fleet.link(host)
+    recipe = Recipe(host.python or options.python, sys.executable, needs_packages=False)
+    return await fleet.open(label, host, recipe, LOGIN_TIMEOUT, LOGIN_TIMEOUT)
+
+
+async def _drain(fleet: Fleet, record: Record | None, reporter: Reporter) -> None:
+    """As long as the work takes. A scheduler that dies or freezes ends the wait."""
+    if not record:
+        raise StopError(Problem("--drain", "needs the cluster's record", "use a long --grace"))
+    if record.state != "running":
+        return
+    reporter.progress("Waiting for submitted work", 0, 1)
+    try:
+        await fleet.ask(record, record.master, "ask_scheduler", None, question="drain")
+    except HostError as error:
+        link = await fleet.link(record.master)
+        answer = await link.call("status", name=record.name, run=record.run, log_directory=None)
+        if answer["agent"] == "up" and answer["status"]["state"] == "running":
+            raise StopError(*error.problems) from None
+    reporter.progress("Waiting for submitted work", 1, 1)
