@@ -1,0 +1,96 @@
+"""`connect`: a client for a running cluster."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import dask.config
+from distributed import Client
+from distributed.security import Security
+
+from ..control import record as records
+from ..control.access import Access, open_access
+from ..control.fleet import Fleet
+from ..node import rundir
+from ..options import DECLARATIONS, Options, Source, resolve, sources
+from ..ui.terminal import Terminal
+from .portal import Portal
+
+_LOGIN_OPTIONS = {"python", *(name for name, each in DECLARATIONS.items() if each.group == "SSH")}
+
+
+class Notices(Terminal):
+    """For a library: notices and questions, but no progress bars."""
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        pass
+
+
+class _TunnelledClient(Client):
+    """Owns the tunnels that it may be using."""
+
+    def __init__(self, portal: Portal[Access], access: Access, **keywords: Any) -> None:
+        self._portal, self._access = portal, access
+        super().__init__(access.address, security=prepare_client(access), **keywords)
+
+    @property
+    def dashboard_link(self) -> str | None:
+        return self._access.dashboard
+
+    async def _close(self, *arguments: Any, **keywords: Any) -> None:
+        try:
+            await super()._close(*arguments, **keywords)
+        finally:
+            await self._portal.close_async()
+
+
+def connect(name: str | None = None, **keywords: Any) -> Client:
+    """A client for the running cluster of that name, through an SSH tunnel if it must be.
+
+    The SSH options and `python` override those of the start; other keywords go to `Client`.
+    """
+    notices = Notices()
+    given = {key: keywords.pop(key) for key in _LOGIN_OPTIONS & keywords.keys()}
+    options = resolve(
+        sources(Source({"name": name, **given}), keywords.pop("config", None), notices.note)
+    )
+    portal = Portal(_reach(options, notices))
+    access = portal.enter()
+    try:
+        return _TunnelledClient(portal, access, **keywords)
+    except BaseException:
+        portal.close()
+        raise
+
+
+def prepare_client(access: Access) -> Security:
+    """Give this process the settings that match the cluster's."""
+    needs, keys = access.record.client, access.record.directory
+    dask.config.set(needs.ucx(access.has_gpu))
+    if needs.cudf_spill:
+        os.environ["CUDF_SPILL"] = "on"
+        if "cudf" in sys.modules:
+            sys.modules["cudf"].set_option("spill", True)
+    if needs.protocol != "tls":
+        return Security(require_encryption=False)
+    return Security(
+        require_encryption=True,
+        tls_ca_file=str(keys / rundir.CA),
+        tls_client_cert=str(keys / rundir.KEY),
+        tls_client_key=str(keys / rundir.KEY),
+    )
+
+
+@asynccontextmanager
+async def _reach(options: Options, notices: Notices) -> AsyncIterator[Access]:
+    record = records.require(options.cluster, running=True)
+    async with (
+        Fleet(options, notices.prompter, record) as fleet,
+        open_access(fleet, record) as access,
+    ):
+        fleet.connector.prompter = None
+        yield access

@@ -1,0 +1,134 @@
+"""`Cluster`: gpulaunch as a `distributed.deploy.Cluster`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Generator, Iterable
+from contextlib import suppress
+from typing import Any, Self
+
+from dask.utils import parse_timedelta
+from distributed.core import Status, rpc
+from distributed.deploy.cluster import Cluster as DaskCluster
+from distributed.exceptions import WorkerStartTimeoutError
+from distributed.objects import SchedulerInfo
+from tornado.ioloop import IOLoop
+
+from ..control.held import Held, hold
+from ..control.request import make_request
+from ..options import Source, sources
+from .client import Notices, prepare_client
+from .portal import Portal
+
+_DISCONNECT_TIMEOUT = 5
+
+
+class Cluster(DaskCluster):
+    """A cluster that lasts until it is closed, or until its lease runs out after we are gone.
+
+    `hosts` is a hostfile, a list of its lines, or None inside a batch allocation. The options
+    are the flags of `gpulaunch run`, with underscores.
+    """
+
+    _supports_scaling = False
+
+    def __init__(
+        self,
+        hosts: str | os.PathLike[str] | Iterable[str] | None = None,
+        *,
+        asynchronous: bool = False,
+        loop: IOLoop | None = None,
+        replace: bool = False,
+        config: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(hosts, str | os.PathLike):
+            options["hostfile"] = hosts
+        elif hosts is not None:
+            options["hosts"] = list(hosts)
+        notices = Notices()
+        layers = sources(Source(options), config, notices.note)
+        self._context = hold(make_request(layers, notices, is_held=True), notices, replace)
+        self._portal: Portal[Held] | None = None
+        self._dashboard_link = ""
+        self._starting: asyncio.Future[None] | None = None
+        super().__init__(asynchronous=asynchronous, loop=loop)
+        self._asynchronous = asynchronous
+        if not asynchronous:
+            self._loop_runner.start()
+            try:
+                self._portal = Portal(self._context)
+                self._portal.enter()
+                self.sync(self._start_once)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def dashboard_link(self) -> str:
+        return self._dashboard_link
+
+    def close(self, timeout: float | None = None) -> Any:
+        """Stop the cluster. Raises StopError if anything may be left."""
+        if self.asynchronous:
+            return self._close()
+        if self.status != Status.closed:
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                self.sync(self._disconnect, callback_timeout=timeout)
+            self._loop_runner.stop()
+        if self._portal:
+            self._portal.close()
+        return None
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        async def started() -> Self:
+            if self._asynchronous:
+                await self._start_once()
+            return self
+
+        return started().__await__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await (self._close() if self._asynchronous else asyncio.to_thread(self.close))
+
+    async def _start_once(self) -> None:
+        self._starting = self._starting or asyncio.ensure_future(self._start())
+        await self._starting
+
+    async def _start(self) -> None:
+        self._portal = self._portal or Portal(self._context)
+        try:
+            access = (await self._portal.enter_async()).access
+            self.name = access.record.name
+            self.security = prepare_client(access)
+            self._dashboard_link = access.dashboard or ""
+            arguments = self.security.get_connection_args("client")
+            self.scheduler_comm = rpc(access.address, connection_args=arguments)
+            await super()._start()
+        except BaseException:
+            await self._close()
+            raise
+
+    async def _close(self) -> None:
+        await self._disconnect()
+        if self._portal:
+            await self._portal.close_async()
+
+    async def _disconnect(self) -> None:
+        with suppress(OSError):  # A dead scheduler must not keep us from cleaning up.
+            await asyncio.wait_for(super()._close(), _DISCONNECT_TIMEOUT)
+        self.status = Status.closed
+
+    async def _wait_for_workers(self, n_workers: int = 0, timeout: Any = None) -> None:
+        # Some releases of the base class see only the first five workers.
+        loop = asyncio.get_running_loop()
+        deadline = timeout and loop.time() + parse_timedelta(timeout)
+        while True:
+            self.scheduler_info = SchedulerInfo(await self.scheduler_comm.identity(n_workers=-1))
+            running = sum(w["status"] == "running" for w in self.scheduler_info["workers"].values())
+            if running >= n_workers:
+                return
+            if deadline and loop.time() > deadline:
+                raise WorkerStartTimeoutError(running, n_workers, timeout)
+            await asyncio.sleep(0.1)

@@ -1,0 +1,1 @@
+"""Click commands, Rich output and the dashboard. No logic of its own."""

@@ -1,0 +1,1 @@
+"""The commands, each module imported only when one of its commands is used."""

@@ -1,0 +1,121 @@
+"""`logs`."""
+
+from __future__ import annotations
+
+import re
+import time
+from contextlib import aclosing
+from datetime import datetime
+
+import click
+
+from ...control import record as records
+from ...control.fleet import Fleet
+from ...control.logs import Reading, Selector
+from ...errors import HostError, InputError, Problem, StateError
+from ...node.logs.levels import LEVELS, Level
+from ...node.logs.reader import Query
+from ...options import values
+from ..flags import Invocation, command
+from ..log_output import LogFiles, LogPrinter, print_json
+from ..text import plural
+
+
+@command(
+    "logs",
+    examples="""logs --worker 3 -f
+logs --host gpu2 --level warning --since 10m
+logs --grep 'out of memory' -n 20
+logs --previous --save ./failed-run""",
+)
+@click.option(
+    "--worker", "-w", "workers", multiple=True, metavar="N", help="A number, name or range."
+)
+@click.option("--host", "hosts", multiple=True, metavar="HOST", help="All logs of this host.")
+@click.option("--scheduler/--no-scheduler", help="The scheduler's log.")
+@click.option("--follow/--no-follow", "-f", help="Go on until the cluster stops.")
+@click.option("--lines", "-n", type=click.IntRange(0, 10**9), metavar="N", help="Only the last N.")
+@click.option(
+    "--level",
+    type=click.Choice(LEVELS, case_sensitive=False),
+    default="debug",
+    help="Only this level and above. Plain output is info.",
+)
+@click.option("--grep", metavar="REGEX", help="Only lines that match.")
+@click.option("--since", metavar="TIME", help="As 10m, 14:30 or 2030-01-31T14:30.")
+@click.option("--previous/--no-previous", help="The run before the latest start.")
+@click.option("--save", type=click.Path(file_okay=False), metavar="DIR", help="One file per log.")
+@click.option("--json/--no-json", "as_json", help="One JSON object per line.")
+async def logs_command(
+    invocation: Invocation,
+    workers: tuple[str, ...],
+    hosts: tuple[str, ...],
+    scheduler: bool,
+    follow: bool,
+    lines: int | None,
+    level: Level,
+    grep: str | None,
+    since: str | None,
+    previous: bool,
+    save: str | None,
+    as_json: bool,
+) -> None:
+    """Read logs, also after the cluster has stopped.
+
+    With no selector, all logs are merged by time. One log piped elsewhere is its text unchanged.
+    """
+    options, terminal = invocation.options, invocation.terminal
+    query = Query(
+        sources=None,
+        level=level,
+        grep=_checked_pattern(grep),
+        since=_moment(since) if since else None,
+        lines=lines,
+        follow=follow,
+        rate=None,
+    )
+    record = records.require(options.cluster)
+    if previous:
+        if not record.previous:
+            raise StateError(Problem("--previous", f"cluster {record.name!r} has had only one run"))
+        record = record.previous
+    selector = Selector(workers, hosts, scheduler)
+    sources = list(selector.sources(record).values())
+    is_single = len(sources) == 1 and len(sources[0] or ()) == 1
+    files = LogFiles(save) if save else None
+    write = files.write if files else print_json if as_json else LogPrinter(is_single).write
+    async with Fleet(options, terminal.prompter, record) as fleet:
+        reading = Reading(fleet, record, selector, query, terminal)
+        async with aclosing(reading.batches()) as batches:
+            async for batch in batches:
+                write(batch)
+    if files:
+        terminal.say(f"Saved {plural(len(files.names), 'log')} in {save}")
+    if reading.problems:
+        raise HostError(*reading.problems)
+
+
+def _checked_pattern(pattern: str | None) -> str | None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        what = f"is not a regular expression: {error}"
+        raise InputError(
+            Problem("--grep", what, f"for the text itself: {re.escape(pattern or '')}")
+        ) from None
+    return pattern
+
+
+def _moment(text: str) -> float:
+    is_time_of_day = re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text)
+    try:
+        if is_time_of_day:
+            hour, _, rest = text.partition(":")
+            today = datetime.fromisoformat(f"{datetime.now():%F} {hour:0>2}:{rest}").timestamp()
+            return today if today <= time.time() else today - 86400
+        if re.match(r"\d{4}-", text):
+            return datetime.fromisoformat(text).timestamp()
+        return time.time() - values.duration(text)
+    except ValueError:
+        fix = "a span such as 10m, or a time such as 14:30 or 2030-01-31T14:30"
+        raise InputError(Problem("--since", f"{text!r} is not a time", fix)) from None

@@ -1,0 +1,71 @@
+"""`stop`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import click
+
+from ...control import record as records
+from ...control.fleet import Fleet
+from ...control.record import DamagedRecord
+from ...control.request import read_hosts
+from ...control.stop import Outcome, stop
+from ...errors import fold_names
+from ...plan.roster import labelled
+from ..flags import Invocation, command
+from ..text import harmless, plural
+
+
+@command(
+    "stop",
+    *("hostfile", "hosts", "hostfile_format", "grace", "drain"),
+    examples="stop\nstop --drain\nstop hostfile --grace 0",
+)
+@click.option("--forget/--no-forget", help="Give up on hosts that cannot be reached.")
+async def stop_command(invocation: Invocation, forget: bool) -> None:
+    """Stop a cluster, and verify that nothing of it is left.
+
+    With a HOSTFILE it needs no record of the start. Finding nothing is success.
+    """
+    options, terminal, name = invocation.options, invocation.terminal, invocation.options.cluster
+    hostfile = read_hosts(options, terminal)
+    record, is_damaged = None, False
+    try:
+        record = records.load(name)
+    except DamagedRecord:
+        if not hostfile:
+            raise
+        is_damaged = True
+    async with Fleet(options, terminal.prompter, record) as fleet:
+        hosts = labelled(hostfile.hosts) if hostfile else {}
+        outcome = await stop(
+            fleet, record, options, terminal, more_hosts=hosts, forget_unreachable=forget
+        )
+    if is_damaged:
+        records.discard(name)
+    terminal.end_progress()
+    for line in describe_findings(outcome):
+        print(line)
+    if outcome.failure:
+        terminal.note(f"the cluster had failed: {outcome.failure}")
+    if outcome.hosts:
+        print(f"Cluster {name!r} is stopped; nothing is left on {fold_names(outcome.hosts)}.")
+    else:
+        print(f"Cluster {name!r} is not running.")
+        if others := _other_clusters(name):
+            print(f"Your other clusters: {', '.join(others)}")
+
+
+def describe_findings(outcome: Outcome) -> list[str]:
+    totals = outcome.findings.items()
+    return [harmless(f"memcheck: {name}: {plural(count, 'finding')}") for name, count in totals]
+
+
+def _other_clusters(name: str) -> list[str]:
+    others = []
+    for other in records.names():
+        with suppress(DamagedRecord):
+            if other != name and not records.require(other).is_over:
+                others.append(other)
+    return others
