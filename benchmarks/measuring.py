@@ -1,0 +1,79 @@
+"""What the benchmarks share: the test lab, clocks, and a table of medians."""
+
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import lab
+
+__all__ = ["Samples", "lab", "memory_of", "peer", "timed", "wait_for_ready"]
+
+
+def peer(name, *arguments):
+    return [
+        sys.executable,
+        str(Path(__file__).parent / "peers" / f"{name}.py"),
+        *map(str, arguments),
+    ]
+
+
+def timed(action, *arguments, **keywords):
+    begun = time.perf_counter()
+    action(*arguments, **keywords)
+    return time.perf_counter() - begun
+
+
+def wait_for_ready(process: subprocess.Popen, timeout=300):
+    """The words after `ready` in its output. What else it prints is read and dropped."""
+    watchdog = threading.Timer(timeout, process.kill)
+    watchdog.start()
+    try:
+        for line in process.stdout:
+            if os.fsdecode(line).startswith("ready"):
+                threading.Thread(target=process.stdout.read, daemon=True).start()
+                return os.fsdecode(line).split()[1:]
+    finally:
+        watchdog.cancel()
+    raise RuntimeError(f"never got ready: {process.args}")
+
+
+def memory_of(processes):
+    """PSS in MiB: a shared page is split among those who share it."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 2**20
+
+
+class Samples:
+    def __init__(self):
+        self._tables = defaultdict(lambda: defaultdict(list))
+
+    def add(self, table, row, value):
+        self._tables[table][row].append(value)
+        print(f"{table}, {row}: {value:.4g}", file=sys.stderr, flush=True)
+
+    def print(self):
+        """As Markdown. Ratios are to each table's first row."""
+        for table, rows in self._tables.items():
+            print(f"\n| {table} | Median | Range | Ratio |\n|---|--:|--:|--:|")
+            base = statistics.median(next(iter(rows.values())))
+            for row, values in rows.items():
+                median, spread = statistics.median(values), map(_short, (min(values), max(values)))
+                ratio = f"{median / base:.2f}" if base else "–"
+                print(f"| {row} | {_short(median)} | {'–'.join(spread)} | {ratio} |")
+
+
+def _short(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
