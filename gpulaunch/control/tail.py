@@ -1,0 +1,86 @@
+"""Logs for a screen: the last lines and all that follow, skipping rather than falling behind."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Protocol
+
+from ..node.logs import ALARM
+from ..node.logs.levels import Level
+from ..node.logs.reader import Query
+from .logs import Line, Reading, Selector
+from .reporter import Reporter
+from .watch import Watch
+
+_PAST_LINES = 2000
+_LEAST_PAST_LINES = 30
+_BYTES_A_SECOND = 2**19
+_LINES_A_SECOND = 25_000
+_INTERVAL = 1
+
+
+class Sink(Protocol):
+    def add_past(self, lines: Sequence[Line]) -> None: ...
+    def add(self, lines: Sequence[Line]) -> None: ...
+    def skip(self, count: int) -> None: ...
+
+
+class Tail:
+    """Each host is read on its own, so that one that cannot be reached delays no other."""
+
+    def __init__(self, watch: Watch, selector: Selector, level: Level, sink: Sink) -> None:
+        self._watch, self._selector, self._level, self._sink = watch, selector, level, sink
+        self._is_everything = selector == Selector()
+        self._turn = asyncio.Lock()
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        followed: set[str] = set()
+        async with asyncio.TaskGroup() as group:
+            while True:
+                sources = self._selector.sources(self._watch.record)
+                labels = {h.label for h in self._watch.record.members if h.label in sources}
+                for label in labels - followed:
+                    past = max(_PAST_LINES // len(labels), _LEAST_PAST_LINES)
+                    group.create_task(self._follow(label, past))
+                followed |= labels
+                if not self._is_everything:
+                    return
+                await asyncio.sleep(_INTERVAL)
+
+    async def _follow(self, label: str, past: int) -> None:
+        """A host's log ends with its agent, and goes on if `add` brings the host back."""
+        since = None
+        while True:
+            await self._read(label, past, since)
+            since = time.time()
+            await asyncio.sleep(_INTERVAL)
+            while not self._watch.is_up(label):
+                await asyncio.sleep(_INTERVAL)
+
+    async def _read(self, label: str, past: int, since: float | None) -> None:
+        query = Query(
+            sources=None,
+            level=self._level,
+            grep=None,
+            since=since,
+            lines=past,
+            follow=True,
+            rate=_BYTES_A_SECOND,
+        )
+        selector = Selector(hosts=[label]) if self._is_everything else self._selector
+        watch, sink = self._watch, self._sink
+        reading = Reading(watch.fleet, watch.record, selector, query, Reporter(), sink.skip)
+        deliver = sink.add_past
+        async with aclosing(reading.batches()) as batches:
+            async for lines in batches:
+                # Hosts take turns at a steady pace; those that are kept waiting will skip.
+                async with self._turn:
+                    deliver(lines)
+                    await asyncio.sleep(len(lines) / _LINES_A_SECOND)
+                deliver = sink.add
+        for problem in reading.problems if since is None else ():
+            sink.add([Line(time.time(), label, ALARM, "error", problem.what, label, None)])

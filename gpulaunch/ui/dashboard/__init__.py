@@ -1,0 +1,65 @@
+"""The terminal dashboard."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+
+from ...control.fleet import Fleet, to_the_end
+from ...control.record import Record, name_flag
+from ...control.stop import Outcome
+from ...control.watch import Watch
+from ...errors import Error, fold_names
+from ...options import Options
+from ..commands.stop import describe_findings
+from ..terminal import Terminal
+from .app import Dashboard
+from .driver import TerminalDriver
+
+
+async def show_dashboard(
+    fleet: Fleet, record: Record, options: Options, terminal: Terminal
+) -> None:
+    """Until the user leaves or has stopped the cluster. Raises what stopping raises."""
+    watch = Watch(fleet, record)
+    await watch.connect(terminal)
+    terminal.end_progress()
+    fleet.connector.prompter = None  # From here on, the keyboard is the dashboard's.
+    app = Dashboard(watch, options, TerminalDriver)
+    gc.freeze()  # Or every full collection walks all that was imported, while a key waits.
+    await _run(app)
+    match app.return_value:
+        case Error() as error:
+            raise error
+        case Outcome() as outcome:
+            for line in describe_findings(outcome):
+                print(line)
+            where = fold_names(outcome.hosts) or "its hosts"
+            print(f"Cluster {record.name!r} is stopped; nothing is left on {where}.")
+        case None:
+            print(_farewell(record.name, "stopping" if app.is_stopping else app.status.state))
+
+
+async def _run(app: Dashboard) -> None:
+    """Textual swallows a cancellation, and may not tidy up after one. So it is asked to exit."""
+    running = asyncio.create_task(app.run_async())
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        app.exit()
+        await to_the_end(running)
+        raise
+    if app.return_code:
+        raise SystemExit(app.return_code)  # A bug, whose traceback Textual has printed.
+
+
+def _farewell(name: str, state: str) -> str:
+    flag = name_flag(name)
+    if state in ("stopped", "failed"):
+        return f"Cluster {name!r} has {state}. `gpulaunch logs{flag}` still reads its logs."
+    if state == "stopping":
+        return f"Cluster {name!r} is stopping. `gpulaunch stop{flag}` sees it through."
+    return (
+        f"Cluster {name!r} is left running. "
+        f"`gpulaunch dashboard{flag}` shows it again; `gpulaunch stop{flag}` ends it."
+    )

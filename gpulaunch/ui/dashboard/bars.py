@@ -1,0 +1,109 @@
+"""The lines above and below: the cluster at a glance, work in progress, and the keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from textual.timer import Timer
+
+from ...control.reporter import Reporter
+from ...control.status import Status
+from ...errors import Problem
+from ..tables import STATE_STYLES
+from ..text import format_duration, harmless, plural
+from .paint import ACCENT, MISSING, Pane, Span, Spans, bar, joined, spread, width_of
+
+_DOT: Span = (" · ", "dim")
+_SPACE: Span = (" ", "")
+_MESSAGE_TIME = 6
+
+
+class Header(Pane):
+    def __init__(self, status: Status) -> None:
+        super().__init__()
+        self.status = status
+
+    def show(self, status: Status) -> None:
+        self.status = status
+        self.repaint()
+
+    def paint(self, width: int, height: int) -> list[Spans]:
+        status = self.status
+        style = STATE_STYLES.get(status.state, "")
+        title = [(" gpulaunch ", f"bold {ACCENT}"), (harmless(status.name), "bold"), _SPACE]
+        title += [(f" {status.state.upper()} ", f"{style} bold reverse"), _SPACE]
+        uptime = [_DOT, ("up ", "dim"), (format_duration(status.uptime or 0), "")]
+        uptime = uptime if status.uptime else []
+        address = (harmless(status.scheduler.address), "") if status.scheduler.address else MISSING
+        up = sum(worker.state == "running" for worker in status.workers)
+        workers = [
+            (f"{up:,}/{len(status.workers):,}", "bold"),
+            (f" workers up on {plural(len(status.hosts), 'host')}", ""),
+        ]
+        reason = [_SPACE, (harmless(status.reason), style)] if status.reason else []
+        return [
+            spread(title, [address, *uptime, _SPACE], width),
+            spread([_SPACE, *workers, _SPACE], [*self._tasks(), _SPACE], width),
+            spread([*reason, _SPACE] if reason else [], [], width, ("─", "dim")),
+        ]
+
+    def _tasks(self) -> Spans:
+        tasks, parts = self.status.tasks, []
+        for kind in "running", "waiting", "failed":
+            style = "bold red" if kind == "failed" and tasks and tasks[kind] else "bold"
+            parts.append([(f"{tasks[kind]:,}", style) if tasks else MISSING, (f" {kind}", "")])
+        return [("tasks ", "dim"), *joined(parts, _DOT)]
+
+
+class Footer(Pane):
+    """Keys come in order of importance, and those that do not fit are left out."""
+
+    def __init__(self, keys: Callable[[], Sequence[tuple[str, str]]]) -> None:
+        super().__init__()
+        self._keys = keys
+
+    def paint(self, width: int, height: int) -> list[Spans]:
+        line: Spans = []
+        for key, action in self._keys():
+            hint = [(f" {key}", f"bold {ACCENT}"), (f" {action} ", "")]
+            if width_of(line + hint) <= width:
+                line += hint
+        return [line]
+
+
+class Notice(Pane):
+    """What a key has set going, and how it ended. Hidden when there is nothing to say."""
+
+    _spans: Spans
+    _timer: Timer | None = None
+
+    def say(self, spans: Spans, *, stays: bool = False) -> None:
+        if self._timer:
+            self._timer.stop()
+        self._timer = None if stays else self.set_timer(_MESSAGE_TIME, self._hide)
+        self._spans, self.display = spans, True
+        self.repaint()
+
+    def complain(self, problem: Problem) -> None:
+        where = f"{problem.where}: " if problem.where else ""
+        self.say([(harmless(f"✗ {where}{problem.what}"), "bold red")])
+
+    def paint(self, width: int, height: int) -> list[Spans]:
+        return [[_SPACE, *self._spans]] if self.display else []
+
+    def _hide(self) -> None:
+        self.display = False
+
+
+class Progress(Reporter):
+    """Shows the phases of a stop as they advance."""
+
+    def __init__(self, notice: Notice) -> None:
+        self._notice = notice
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        meter = bar(done / max(total, 1), 24, ACCENT)
+        self._notice.say([(f"{phase} ", "bold"), *meter, (f" {done}/{total}", "")], stays=True)
+
+    def warn(self, problem: Problem) -> None:
+        self._notice.complain(problem)
