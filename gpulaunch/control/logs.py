@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import heapq
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import Error, HostError, LoginError, Problem
+from ..node.logs import OWN_WORDS, PIECE
 from ..node.logs.levels import Level
-from ..node.logs.reader import Query, last_lines
+from ..node.logs.merging import interleave, merge
+from ..node.logs.reader import Batch, Query
 from . import record as records
 from .fleet import Fleet
+from .link import Link
 from .record import HostRecord, Record
 from .reporter import Reporter
 from .selection import select_hosts, select_workers
 
-_RETRY_PAUSE = 1
-_NEW_HOSTS_INTERVAL = 2
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8
+_RECORD_INTERVAL = 2
 
 
 class Line(NamedTuple):
@@ -56,70 +59,101 @@ class Selector:
 class _Feed:
     """One host's lines: the past, then an empty batch, then what follows, then None."""
 
-    def __init__(self, reading: Reading, host: HostRecord, sources: list[str] | None) -> None:
-        self.queue: asyncio.Queue[list[Line] | None] = asyncio.Queue(2)
+    def __init__(
+        self,
+        reading: Reading,
+        host: HostRecord,
+        sources: list[str] | None,
+        positions: dict[str, int] | None,
+    ) -> None:
+        self.positions = positions
+        self.has_ended = False
         self._reading, self._host, self._sources = reading, host, sources
-        self._positions: dict[str, int] | None = None
+        self._queue: asyncio.Queue[list[Line] | None] = asyncio.Queue(2)
         self._is_past_read = False
-        self._names = {
+        self._pause = 0.0
+        """Before the next login; 0 while all is well."""
+        self._lost = 0
+        self._names: dict[str, tuple[str, int | None]] = {"scheduler": ("scheduler", None)}
+        self._names |= {
             w.log: (w.name, w.id) for w in reading.record.workers if w.host == host.label
         }
+        self.task = asyncio.create_task(self._fill())
 
-    async def fill(self) -> None:
-        reading, is_lost = self._reading, False
+    async def next(self) -> list[Line] | None:
+        lines = await self._queue.get()
+        if lines is None:
+            self.has_ended = True
+            await self.task  # A bug in there is raised here.
+        return lines
+
+    async def past(self) -> AsyncIterator[list[Line]]:
+        while lines := await self.next():
+            yield lines
+
+    async def _fill(self) -> None:
+        try:
+            await self._read_with_retries()
+        except HostError as error:
+            self._reading.give_up_on(error)
+        except Exception:
+            await self._queue.put(None)
+            raise
+        await self._end_past()
+        await self._queue.put(None)
+
+    async def _read_with_retries(self) -> None:
+        reading = self._reading
         while True:
             try:
-                await self._read(is_lost)
-                break
-            except HostError as error:
-                if not (reading.query["follow"] and isinstance(error, LoginError)):
-                    reading.problems += error.problems
-                    break
-                if not is_lost:
+                link = await reading.fleet.link(self._host)
+                if self._pause:
+                    self._pause = 0
+                    reading.reporter.notice(Problem(self._host.label, "connected again"))
+                return await self._read(link)
+            except LoginError as error:
+                if not reading.query["follow"] or reading.is_over():
+                    raise
+                if not self._pause:
                     what = f"{error.problems[0].what}; trying again"
                     reading.reporter.warn(Problem(self._host.label, what))
-                is_lost = True
-                await self._end_past()
-                await asyncio.sleep(_RETRY_PAUSE)
-        await self._end_past()
-        await self.queue.put(None)
+            self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
+            await self._end_past()
+            await asyncio.sleep(self._pause)
 
     async def _end_past(self) -> None:
         if not self._is_past_read:
             self._is_past_read = True
-            await self.queue.put([])
+            await self._queue.put([])
 
-    async def _read(self, was_lost: bool) -> None:
-        reading, host = self._reading, self._host
-        link = await reading.fleet.link(host)
-        if was_lost:
-            reading.reporter.notice(Problem(host.label, "connected again"))
-        query = reading.query.copy()
+    async def _read(self, link: Link) -> None:
+        record, query = self._reading.record, self._reading.query.copy()
         query["sources"] = self._sources
         query["since"] = query["since"] and query["since"] + link.clock_offset
-        where = {"directory": host.log_directory, "positions": self._positions}
-        identity = {"name": reading.record.name, "run": reading.record.run}
-        async with aclosing(link.stream("logs", query=query, **where, **identity)) as batches:
+        where = {"directory": self._host.log_directory, "positions": self.positions}
+        stream = link.stream("logs", name=record.name, run=record.run, query=query, **where)
+        async with aclosing(stream) as batches:
             async for batch in batches:
-                self._positions = (self._positions or {}) | batch["positions"]
-                if batch["skipped"]:
-                    reading.on_skip(batch["skipped"])
-                if batch["lost"]:
-                    what = f"{batch['lost']:,} log lines were lost: the disk was full or failing"
-                    reading.reporter.warn(Problem(host.label, what))
-                if lines := [self._line(link.clock_offset, *e) for e in batch["entries"]]:
-                    await self.queue.put(lines)
-                if batch["is_current"]:
-                    await self._end_past()
+                await self._take(batch, link.clock_offset)
 
-    def _line(self, offset: float, time: float, log: str, *content: Any) -> Line:
-        label = self._host.label
-        name, number = self._names.get(log) or (
-            log if log == "scheduler" else f"{label}/{log}",
-            None,
-        )
-        kind, level, text, _ = content
-        return Line(time - offset, name, kind, level, text, label, number)
+    async def _take(self, batch: Batch, clock_offset: float) -> None:
+        host = self._host.label
+        self.positions = (self.positions or {}) | batch.get("positions", {})
+        if skipped := batch.get("skipped"):
+            self._reading.on_skip(skipped)
+        if batch.get("lost", 0) > self._lost:
+            self._lost = batch["lost"]
+            what = f"the disk for logs was full or failing; lines lost so far: {self._lost:,}"
+            fix = "free some space there, or start with another --log-directory"
+            self._reading.reporter.warn(Problem(host, what, fix))
+        lines = []
+        for time, log, kind, level, text in batch.get("entries", ()):
+            name, worker = self._names.get(log) or (f"{host}/{log}", None)
+            lines.append(Line(time - clock_offset, name, kind, level, text, host, worker))
+        if lines:
+            await self._queue.put(lines)
+        if batch.get("is_current"):
+            await self._end_past()
 
 
 class Reading:
@@ -139,14 +173,16 @@ class Reading:
         self.problems: list[Problem] = []
         self._selector = selector
         self._feeds: dict[str, _Feed] = {}
-        self._tasks: list[asyncio.Task[None]] = []
 
     async def batches(self) -> AsyncGenerator[list[Line], None]:
+        """With a rate and a number of lines, the first batch is the whole past, even if empty."""
         try:
             feeds = self._open_feeds()
-            past = _merge(feeds)
-            if (count := self.query["lines"]) is not None:
-                yield last_lines([line async for lines in past for line in lines], count)
+            past = merge(feed.past() for feed in feeds)
+            if (count := self.query["lines"]) is not None and (
+                len(feeds) > 1 or self.query["rate"]
+            ):
+                yield _last_lines([line async for lines in past for line in lines], count)
             else:
                 async for lines in past:
                     yield lines
@@ -155,62 +191,79 @@ class Reading:
                     async for lines in following:
                         yield lines
         finally:
-            for task in self._tasks:
+            tasks = [feed.task for feed in self._feeds.values()]
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def is_over(self) -> bool:
+        """Whether the run has ended, so that a lost host is not worth waiting for."""
+        stored = self._stored_record()
+        return not stored or stored.is_over
+
+    def give_up_on(self, error: HostError) -> None:
+        self.problems += error.problems
+        if self.query["follow"] and len(self._feeds) > 1 and not self.is_over():
+            for problem in error.problems:  # The other hosts may go on for days.
+                self.reporter.warn(problem)
 
     def _open_feeds(self) -> list[_Feed]:
+        """For hosts that have none, and those whose agent had ended but may be back."""
         hosts = {host.label: host for host in self.record.hosts}
-        sources = self._selector.sources(self.record)
-        new = {k: _Feed(self, hosts[k], s) for k, s in sources.items() if k not in self._feeds}
-        self._feeds |= new
-        self._tasks += [asyncio.create_task(feed.fill()) for feed in new.values()]
-        return list(new.values())
+        opened = {}
+        for label, sources in self._selector.sources(self.record).items():
+            old = self._feeds.get(label)
+            if not old or (old.has_ended and hosts[label].is_member):
+                opened[label] = _Feed(self, hosts[label], sources, old.positions if old else None)
+        self._feeds |= opened
+        return list(opened.values())
 
     async def _follow(self, feeds: list[_Feed]) -> AsyncGenerator[list[Line], None]:
         """As lines arrive, until every agent has ended. Hosts that join are followed too."""
-        waiting = {asyncio.create_task(feed.queue.get()): feed for feed in feeds}
+        waiting = {asyncio.create_task(feed.next()): feed for feed in feeds}
         loop, looked = asyncio.get_running_loop(), 0.0
         try:
             while waiting:
                 done, _ = await asyncio.wait(
-                    waiting, timeout=_NEW_HOSTS_INTERVAL, return_when=asyncio.FIRST_COMPLETED
+                    waiting, timeout=_RECORD_INTERVAL, return_when=asyncio.FIRST_COMPLETED
                 )
-                arrived, going_on = [], []
-                for task in done:
-                    feed = waiting.pop(task)
-                    if (lines := task.result()) is not None:
-                        arrived.append(lines)
-                        going_on.append(feed)
-                if loop.time() - looked > _NEW_HOSTS_INTERVAL:
+                going_on = [feed for feed in map(waiting.pop, done) if not feed.has_ended]
+                if loop.time() - looked > _RECORD_INTERVAL:
                     looked = loop.time()
-                    going_on += self._feeds_of_new_hosts()
-                waiting |= {asyncio.create_task(feed.queue.get()): feed for feed in going_on}
-                if any(arrived):
-                    yield list(heapq.merge(*arrived, key=lambda line: line.time))
+                    going_on += self._feeds_of_joining_hosts()
+                waiting |= {asyncio.create_task(feed.next()): feed for feed in going_on}
+                if lines := interleave(task.result() or [] for task in done):
+                    yield lines
         finally:
             for task in waiting:
                 task.cancel()
 
-    def _feeds_of_new_hosts(self) -> list[_Feed]:
+    def _feeds_of_joining_hosts(self) -> list[_Feed]:
+        is_everyone = not (self._selector.workers or self._selector.hosts)
+        if is_everyone or any(feed.has_ended for feed in self._feeds.values()):
+            stored = self._stored_record()
+            if stored and stored != self.record and stored.state == "running":
+                self.record = stored
+                return self._open_feeds()
+        return []
+
+    def _stored_record(self) -> Record | None:
+        """None if another start has taken the name."""
         with suppress(Error):
-            record = records.load(self.record.name)
-            if record and record.run == self.record.run:
-                self.record = record
-        return self._open_feeds()
+            stored = records.load(self.record.name)
+            return stored if stored and stored.run == self.record.run else None
+        return self.record
 
 
-async def _merge(feeds: list[_Feed]) -> AsyncGenerator[list[Line], None]:
-    """Every feed's past in order of time, holding only a batch of each."""
-    held = {feed: await feed.queue.get() for feed in feeds}
-    while batches := {feed: lines for feed, lines in held.items() if lines}:
-        # Nothing that is still to come can be earlier than the end of the earliest batch.
-        first = min(batches, key=lambda feed: batches[feed][-1].time)
-        horizon = batches[first][-1].time
-        due = []
-        for feed, lines in batches.items():
-            late = (i for i, line in enumerate(lines) if line.time > horizon)
-            cut = len(lines) if feed is first else next(late, len(lines))
-            due.append(lines[:cut])
-            held[feed] = lines[cut:] or await feed.queue.get()
-        yield list(heapq.merge(*due, key=lambda line: line.time))
+def _last_lines(lines: Iterable[Line], count: int) -> list[Line]:
+    """A long line in many pieces counts once."""
+    kept: deque[list[Line]] = deque(maxlen=count)
+    unfinished: dict[str, list[Line]] = {}
+    for line in lines:
+        pieces = unfinished.pop(line.source, None)
+        if pieces is None or line.kind in OWN_WORDS:
+            kept.append(pieces := [])
+        pieces.append(line)
+        if line.kind == PIECE:
+            unfinished[line.source] = pieces
+    return [line for pieces in kept for line in pieces]

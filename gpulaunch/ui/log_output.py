@@ -1,16 +1,16 @@
-"""Log lines to a terminal, a pipe, JSON or files. Written directly, as there may be millions."""
+"""Log lines for a terminal, a pipe, JSON or files. Not through Rich, as there may be millions."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..control.logs import Line
-from ..errors import InputError, Problem
-from ..node.logs import ALARM, EVENT, PIECE
+from ..errors import Error, InputError, Problem
+from ..node.logs import OWN_WORDS, PIECE
 from .text import harmless
 
 _COLOURS = {"debug": "\x1b[2m", "info": "", "warning": "\x1b[33m", "error": "\x1b[31m"}
@@ -18,77 +18,133 @@ _LABEL, _PLAIN = "\x1b[36m", "\x1b[0m"
 
 
 def text_of(line: Line) -> str:
-    return f"[gpulaunch] {line.text}" if line.kind in (EVENT, ALARM) else line.text
+    return f"[gpulaunch] {line.text}" if line.kind in OWN_WORDS else line.text
 
 
 def label_of(line: Line) -> str:
     return line.source if line.worker is None else f"{line.worker} {line.source}"
 
 
-class LogPrinter:
-    def __init__(self, is_single: bool) -> None:
-        is_terminal = sys.stdout.isatty()
-        self._has_labels = not is_single
-        self._is_raw = is_single and not is_terminal
-        self._has_colour = is_terminal and not os.environ.get("NO_COLOR")
-        self._unfinished: str | None = None
+class Format:
+    """Turns one stream of lines into bytes."""
 
-    def write(self, lines: Sequence[Line]) -> None:
+    suffix = ".log"
+
+    def render(self, lines: Sequence[Line]) -> bytes:
+        raise NotImplementedError
+
+    def finish(self) -> bytes:
+        return b""
+
+
+class Verbatim(Format):
+    """One log's bytes as they were written, with gpulaunch's events on lines of their own."""
+
+    def __init__(self) -> None:
+        self._is_mid_line = False
+
+    def render(self, lines: Sequence[Line]) -> bytes:
         parts = []
         for line in lines:
-            goes_on = self._unfinished == line.source and line.kind not in (EVENT, ALARM)
-            if self._unfinished and not goes_on:
+            if self._is_mid_line and line.kind in OWN_WORDS:
                 parts.append("\n")
-            if self._has_labels and not goes_on:
-                parts.append(self._paint(f"[{label_of(line)}] ", _LABEL))
-            text = text_of(line) if self._is_raw else harmless(text_of(line))
-            parts.append(self._paint(text, _COLOURS[line.level]))
-            self._unfinished = line.source if line.kind == PIECE else None
-            parts.append("" if self._unfinished else "\n")
-        sys.stdout.buffer.write("".join(parts).encode(errors="surrogateescape"))
-        sys.stdout.buffer.flush()
+            self._is_mid_line = line.kind == PIECE
+            parts += text_of(line), "" if self._is_mid_line else "\n"
+        return "".join(parts).encode(errors="surrogateescape")
+
+
+class Readable(Format):
+    """For people. Nothing in it can control a terminal, or pass for another log's line."""
+
+    def __init__(self, has_labels: bool) -> None:
+        self._has_labels = has_labels
+        self._has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self._open_row: str | None = None
+        """The source whose text the cursor is behind."""
+        self._mid_line: set[str] = set()
+
+    def render(self, lines: Sequence[Line]) -> bytes:
+        return "".join(map(self._render, lines)).encode(sys.stdout.encoding, "backslashreplace")
+
+    def finish(self) -> bytes:
+        return self._end_row().encode()
+
+    def _render(self, line: Line) -> str:
+        source, shown = line.source, ""
+        is_rest = source in self._mid_line and line.kind not in OWN_WORDS
+        if self._open_row and not (is_rest and self._open_row == source):
+            shown = self._end_row()
+        # A progress bar redraws itself after a carriage return; here each state gets a row.
+        first, *redrawn = text_of(line).removesuffix("\r").split("\r")
+        if first or not (is_rest or redrawn):
+            shown += self._add(line, first)
+        for state in filter(None, redrawn):
+            shown += self._end_row() + self._add(line, state)
+        if line.kind == PIECE:
+            self._mid_line.add(source)
+            return shown
+        self._mid_line.discard(source)
+        return shown + self._end_row()
+
+    def _add(self, line: Line, text: str) -> str:
+        needs_label = self._has_labels and not self._open_row
+        label = self._paint(f"[{label_of(line)}] ", _LABEL) if needs_label else ""
+        self._open_row = line.source
+        return label + self._paint(harmless(text), _COLOURS[line.level])
+
+    def _end_row(self) -> str:
+        was_open, self._open_row = self._open_row, None
+        return "\n" if was_open else ""
 
     def _paint(self, text: str, colour: str) -> str:
         return f"{colour}{text}{_PLAIN}" if colour and self._has_colour else text
 
 
-def print_json(lines: Sequence[Line]) -> None:
-    for line in lines:
-        entry = {
-            "time": line.time,
+class JsonLines(Format):
+    suffix = ".jsonl"
+
+    def render(self, lines: Sequence[Line]) -> bytes:
+        return "".join(json.dumps(self._entry(line)) + "\n" for line in lines).encode()
+
+    def _entry(self, line: Line) -> dict[str, object]:
+        return {
+            "time": round(line.time, 6),
             "host": line.host,
             "source": line.source,
             "worker": line.worker,
             "level": line.level,
-            "event": line.kind in (EVENT, ALARM),
+            "event": line.kind in OWN_WORDS,
             "partial": line.kind == PIECE,
             "text": line.text.encode(errors="surrogateescape").decode(errors="replace"),
         }
-        print(json.dumps(entry))
-    sys.stdout.flush()
 
 
 class LogFiles:
     """One file for each log, named after its source."""
 
-    def __init__(self, directory: str) -> None:
-        self.names: set[str] = set()
-        self._directory = Path(directory)
-        if any(self._directory.glob("*.log")):
-            what = f"{directory} holds logs already"
-            raise InputError(Problem("--save", what, "name a new directory"))
-
-    def write(self, lines: Sequence[Line]) -> None:
-        texts: dict[str, list[str]] = {}
-        for line in lines:
-            name = line.source if line.worker is None else f"worker-{line.worker}-{line.source}"
-            ending = "" if line.kind == PIECE else "\n"
-            texts.setdefault(name.replace("/", "-") + ".log", []).append(text_of(line) + ending)
-        self.names |= texts.keys()
+    def __init__(self, directory: str, new_format: Callable[[], Format]) -> None:
+        self.formats: dict[str, Format] = {}
+        self._directory, self._new_format = Path(directory), new_format
+        self._suffix = new_format().suffix
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
-            for name, parts in texts.items():
-                with (self._directory / name).open("ab") as file:
-                    file.write("".join(parts).encode(errors="surrogateescape"))
         except OSError as error:
-            raise InputError(Problem("--save", str(error), "name another directory")) from None
+            raise InputError(self._problem(f"cannot be made: {error.strerror}")) from None
+        if any(self._directory.glob(f"*{self._suffix}")):
+            raise InputError(self._problem("holds logs already"))
+
+    def write(self, lines: Sequence[Line]) -> None:
+        by_name: dict[str, list[Line]] = {}
+        for line in lines:
+            name = line.source if line.worker is None else f"worker-{line.worker}-{line.source}"
+            by_name.setdefault(name.replace("/", "-"), []).append(line)
+        try:
+            for name, own in by_name.items():
+                format = self.formats.setdefault(name, self._new_format())
+                with (self._directory / (name + self._suffix)).open("ab") as file:
+                    file.write(format.render(own))
+        except OSError as error:
+            raise Error(self._problem(f"cannot be written: {error.strerror}")) from None
+
+    def _problem(self, what: str) -> Problem:
+        return Problem("--save", f"{self._directory} {what}", "name another directory")

@@ -17,6 +17,7 @@ PIECE = "+"
 EVENT = "*"
 ALARM = "!"
 """gpulaunch's own words: as expected, and not."""
+OWN_WORDS = (EVENT, ALARM)
 
 STAMP_SIZE = len("2000-01-01T00:00:00.000000Z")
 FINAL_STATUS = "status.json"
@@ -28,11 +29,29 @@ def segment_path(directory: Path, source: str, offset: int) -> Path:
     return directory / f"{source}.{offset:015}.log"
 
 
+def loss_path(directory: Path, source: str, count: int) -> Path:
+    """An empty file that counts lost lines in its name, for which even a full disk has room."""
+    return directory / f"{source}.{count}.lost"
+
+
 def segments(directory: Path) -> dict[str, list[int]]:
     """The offsets of the segments that exist, oldest first, by source."""
+    return _numbered(directory, ".log")
+
+
+def losses(directory: Path) -> dict[str, int]:
+    """How many lines could not be written, by source."""
+    return {source: counts[-1] for source, counts in _numbered(directory, ".lost").items()}
+
+
+def _numbered(directory: Path, suffix: str) -> dict[str, list[int]]:
+    try:
+        names = os.listdir(directory)
+    except FileNotFoundError:
+        return {}
     found: dict[str, list[int]] = {}
-    for name in sorted(os.listdir(directory)):
-        source, _, offset = name.removesuffix(".log").rpartition(".")
-        if name.endswith(".log") and offset.isdigit():
-            found.setdefault(source, []).append(int(offset))
+    for name in sorted(names):
+        source, _, number = name.removesuffix(suffix).rpartition(".")
+        if name.endswith(suffix) and number.isdecimal():
+            found.setdefault(source, []).append(int(number))
     return found

@@ -8,24 +8,41 @@ from typing import Literal
 Level = Literal["debug", "info", "warning", "error"]
 LEVELS: tuple[Level, ...] = ("debug", "info", "warning", "error")
 
-_STATED = re.compile(
-    r"(?:^|\s-\s|\[|NCCL |UCX  )(DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)(?:[\s:\]])"
-)
+_HEAD = 300
+_PAUSE = 2.0
+"""Seconds of silence after which a line continues nothing."""
+
 _LEVEL_OF: dict[str, Level] = {
+    "TRACE": "debug",
     "DEBUG": "debug",
     "INFO": "info",
-    "WARNING": "warning",
+    "DIAG": "info",
     "WARN": "warning",
+    "WARNING": "warning",
+    "ERROR": "error",
+    "CRITICAL": "error",
+    "FATAL": "error",
 }
+_WORD = re.compile(rf"({'|'.join(_LEVEL_OF)})[ :\]]")
+_BEFORE_WORD = (" - ", "[", "NCCL ", "UCX  ", "UCXPY  ")
 _PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
-_TRACEBACK = "Traceback (most recent call last):"
-_FATAL = ("Fatal Python error", "Exception in thread", "Exception ignored", "terminate called")
-_CONTINUES = re.compile(
-    r"$|\s|(?:Key|State|Task|Function|args|kwargs|Exception|Traceback): "
-    r"|During handling of the above|The above exception was|(?:Current thread|Thread) 0x"
+_ALARMING = re.compile(
+    r"Fatal Python error|Exception in (?:thread|callback)|Exception ignored|terminate called"
+    r"|(?:Task|Future) exception was never|\[[^\]]+\] Caught signal \d"
 )
-_SANITIZER = "========="
-_SANITIZER_CALM = re.compile(r"=+ (?:COMPUTE-SANITIZER|CUDA-MEMCHECK|ERROR SUMMARY: 0 )")
+_SANITIZER = re.compile(r"={9} (?!.*=$)(?:(COMPUTE-SAN|CUDA-MEMCHECK|\w+ SUMMARY: 0 )|(Warning))?")
+
+_TRACEBACK = ("Traceback (most recent call last):", "  + Exception Group Traceback")
+_FRAME = '  File "'
+_CHAIN = ("During handling of the above exception", "The above exception was the direct cause")
+_CONTINUES = re.compile(
+    r"$|\s"
+    r"|(?:Key|State|Task|Function|args|kwargs|Exception|Traceback): "  # Dask's failed task
+    r"|(?:future|handle): <|Stack \(most recent call"  # asyncio and logging
+    r"|(?:Current thread|Thread) 0x|Extension modules: "  # faulthandler
+    r"|==== backtrace |\d+  \S*\(.*\) \[0x|={33}$"  # UCX
+    r"|={9} ?$"  # compute-sanitizer
+)
 
 
 class Classifier:
@@ -33,30 +50,42 @@ class Classifier:
 
     def __init__(self) -> None:
         self._level: Level = "info"
-        self._stated = False
-        self._in_traceback = False
+        self._time = 0.0
+        self._place: Literal["nowhere", "message", "traceback", "exception", "chain"] = "nowhere"
 
-    def classify(self, line: str) -> Level:
-        head = line[:200]
+    def classify(self, line: str, time: float = 0) -> Level:
+        head = line[:_HEAD]
+        pause, self._time = time - self._time, time
+        if pause > _PAUSE:
+            self._level, self._place = "info", "nowhere"
+
         if head.startswith(_TRACEBACK):
-            if not self._stated or self._level == "info":
+            # A logger writes its message and the traceback at once, so they have the same time.
+            if not (self._place == "chain" or (self._place == "message" and not pause)):
                 self._level = "error"
-            self._in_traceback = self._stated = True
+            # A group's last lines are indented, unlike the exception that ends a traceback.
+            self._place = "exception" if head.startswith(" ") else "traceback"
+        elif self._place == "nowhere" and head.startswith(_FRAME):  # Its beginning was not read.
+            self._level, self._place = "error", "traceback"
+        elif head.startswith(_CHAIN):
+            self._place = "chain"
         elif _CONTINUES.match(head):
             pass
-        elif stated := _STATED.search(head):
-            self._begin(_LEVEL_OF.get(stated[1], "error"))
-        elif self._in_traceback:
-            self._in_traceback = False  # The exception itself.
-        elif head.startswith(_SANITIZER):
-            self._begin("info" if _SANITIZER_CALM.match(head) else "error")
-        elif head.startswith(_FATAL):
-            self._begin("error")
-        elif _PYTHON_WARNING.search(head):
-            self._begin("warning")
+        elif stated := _stated_level(head):
+            self._level, self._place = stated, "message"
+        elif self._place == "traceback":
+            self._place = "exception"
         else:
-            self._level, self._stated = "info", False
+            self._level, self._place = "info", "nowhere"
         return self._level
 
-    def _begin(self, level: Level) -> None:
-        self._level, self._stated, self._in_traceback = level, True, False
+
+def _stated_level(head: str) -> Level | None:
+    for word in _WORD.finditer(head):
+        if word.start() == 0 or head.endswith(_BEFORE_WORD, 0, word.start()):
+            return _LEVEL_OF[word[1]]
+    if _ALARMING.match(head):
+        return "error"
+    if report := _SANITIZER.match(head):
+        return "info" if report[1] else "warning" if report[2] else "error"
+    return "warning" if "Warning: " in head and _PYTHON_WARNING.search(head) else None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
+import sys
 import time
 from contextlib import aclosing
 from datetime import datetime
@@ -15,9 +17,11 @@ from ...control.logs import Reading, Selector
 from ...errors import HostError, InputError, Problem, StateError
 from ...node.logs.levels import LEVELS, Level
 from ...node.logs.reader import Query
+from ...node.waiting import first
 from ...options import values
+from .. import stdout
 from ..flags import Invocation, command
-from ..log_output import LogFiles, LogPrinter, print_json
+from ..log_output import Format, JsonLines, LogFiles, Readable, Verbatim
 from ..text import plural
 
 
@@ -69,7 +73,7 @@ async def logs_command(
         sources=None,
         level=level,
         grep=_checked_pattern(grep),
-        since=_moment(since) if since else None,
+        since=_moment(since) if since is not None else None,
         lines=lines,
         follow=follow,
         rate=None,
@@ -82,23 +86,49 @@ async def logs_command(
     selector = Selector(workers, hosts, scheduler)
     sources = list(selector.sources(record).values())
     is_single = len(sources) == 1 and len(sources[0] or ()) == 1
-    files = LogFiles(save) if save else None
-    write = files.write if files else print_json if as_json else LogPrinter(is_single).write
     async with Fleet(options, terminal.prompter, record) as fleet:
         reading = Reading(fleet, record, selector, query, terminal)
-        async with aclosing(reading.batches()) as batches:
-            async for batch in batches:
-                write(batch)
-    if files:
-        terminal.say(f"Saved {plural(len(files.names), 'log')} in {save}")
+        if save is not None:
+            count = await _save(reading, LogFiles(save, JsonLines if as_json else Verbatim))
+            terminal.say(f"Saved {plural(count, 'log')} in {save}")
+        elif as_json:
+            await _print(reading, JsonLines())
+        elif is_single and not sys.stdout.isatty():
+            await _print(reading, Verbatim())
+        else:
+            await _print(reading, Readable(has_labels=not is_single))
     if reading.problems:
         raise HostError(*reading.problems)
+
+
+async def _save(reading: Reading, files: LogFiles) -> int:
+    async with aclosing(reading.batches()) as batches:
+        async for lines in batches:
+            files.write(lines)
+    return len(files.formats)
+
+
+async def _print(reading: Reading, format: Format) -> None:
+    async def print_all() -> None:
+        async with aclosing(reading.batches()) as batches:
+            async for lines in batches:
+                await stdout.write(format.render(lines))
+        await stdout.write(format.finish())
+
+    printing = asyncio.create_task(print_all())
+    try:
+        await first(printing, stdout.reader_gone())
+    finally:
+        printing.cancel()
+        await asyncio.wait([printing])
+    if not printing.cancelled():
+        printing.result()
 
 
 def _checked_pattern(pattern: str | None) -> str | None:
     try:
         re.compile(pattern or "")
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         what = f"is not a regular expression: {error}"
         raise InputError(
             Problem("--grep", what, f"for the text itself: {re.escape(pattern or '')}")
@@ -116,6 +146,6 @@ def _moment(text: str) -> float:
         if re.match(r"\d{4}-", text):
             return datetime.fromisoformat(text).timestamp()
         return time.time() - values.duration(text)
-    except ValueError:
+    except (ValueError, OverflowError):
         fix = "a span such as 10m, or a time such as 14:30 or 2030-01-31T14:30"
         raise InputError(Problem("--since", f"{text!r} is not a time", fix)) from None

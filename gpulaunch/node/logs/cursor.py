@@ -1,0 +1,77 @@
+"""A position in one log's files, which may grow, rotate or vanish at any time."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from pathlib import Path
+
+from . import PIECE, STAMP_SIZE, segment_path, segments
+
+_CHUNK = 2**18
+_GLANCE = 2**12
+
+
+class Cursor:
+    def __init__(self, directory: Path, source: str, offsets: list[int]) -> None:
+        self.directory, self.source, self.offsets = directory, source, offsets
+        self.position = 0
+
+    @property
+    def start(self) -> int:
+        return self.offsets[0]
+
+    def end(self) -> int:
+        last = self.offsets[-1]
+        try:
+            return last + segment_path(self.directory, self.source, last).stat().st_size
+        except FileNotFoundError:
+            return last
+
+    def take(self, end: int, size: int = _CHUNK) -> bytes:
+        """About `size` bytes, up to the end of an entry. Nothing at `end`, or before a gap."""
+        index = bisect_right(self.offsets, self.position) - 1
+        if index < 0 or self.position >= end:
+            return b""
+        try:
+            with segment_path(self.directory, self.source, self.offsets[index]).open("rb") as file:
+                file.seek(self.position - self.offsets[index])
+                data = file.read(min(size, end - self.position))
+                if not data.endswith(b"\n"):
+                    data += file.readline()
+        except FileNotFoundError:
+            return b""
+        data = data[: data.rfind(b"\n") + 1]  # The last entry may be half written.
+        self.position += len(data)
+        return data
+
+    def peek(self) -> bytes:
+        position = self.position
+        data = self.take(position + 1)
+        self.position = position
+        return data
+
+    def cross_gap(self) -> int:
+        """Go on to the next segment if the rest of this one is gone; returns the bytes missed."""
+        self.offsets = segments(self.directory).get(self.source, self.offsets)
+        following = next((offset for offset in self.offsets if offset > self.position), None)
+        if following is None or self.peek():
+            return 0
+        missed, self.position = following - self.position, following
+        return missed
+
+    def find_line(self, position: int, end: int) -> int:
+        """Go to the first of all lines, or to one that begins soon after `position`, or `end`."""
+        if position <= self.start:
+            self.position = min(self.start, end)
+            return self.position
+        self.position = position
+        self.take(end, 1)  # The rest of an entry whose kind we have not seen.
+        position = self.position
+        while data := self.take(end, _GLANCE):
+            for entry in data.split(b"\n")[:-1]:
+                position += len(entry) + 1
+                if entry[STAMP_SIZE + 1 : STAMP_SIZE + 2] != PIECE.encode():
+                    self.position = position
+                    return position
+        self.position = end
+        return end

@@ -1,0 +1,131 @@
+"""One log as entries with levels. It is read in chunks, between which other work gets its turn."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from datetime import datetime
+
+from . import ALARM, EVENT, OWN_WORDS, PIECE, STAMP_SIZE
+from .cursor import Cursor
+from .levels import Classifier, Level
+from .sieve import Entry, Sieve
+
+_FIRST_WINDOW = 2**15
+_CONTEXT = 2**14
+"""What is read before a position, to know whether it is in the middle of a traceback."""
+
+
+class Source:
+    def __init__(self, cursor: Cursor, sieve: Sieve) -> None:
+        self.cursor, self._sieve = cursor, sieve
+        self._forget()
+
+    @property
+    def position(self) -> int:
+        """From where another reader would go on."""
+        return self._sieve.held[0].start if self._sieve.held else self.cursor.position
+
+    def go_to(self, position: int) -> None:
+        self._forget()
+        self.cursor.find_line(position - _CONTEXT, position)
+        while data := self.cursor.take(position):
+            self._parse(data)
+        self.cursor.position = position
+
+    async def read(self, end: int) -> AsyncIterator[list[Entry]]:
+        """The wanted entries from here to `end`, and word of any that are gone."""
+        cursor = self.cursor
+        while cursor.position < end:
+            if data := cursor.take(end):
+                entries = self._sieve.sift(self._parse(data), cursor.position >= end)
+            elif missed := cursor.cross_gap():
+                entries = [self._gap(missed)]
+            elif cursor.peek():
+                continue
+            else:
+                return
+            if entries:
+                yield entries
+            await asyncio.sleep(0)
+
+    async def skip_to(self, position: int) -> int:
+        """Pass over entries unread; returns their number."""
+        count = 0
+        while data := self.cursor.take(position):
+            count += data.count(b"\n")
+            await asyncio.sleep(0)
+        if count:
+            self.go_to(self.cursor.position)
+        return count
+
+    def position_at(self, moment: float) -> int:
+        """Somewhere before that time, found from the end."""
+        end, window = self.cursor.end(), _FIRST_WINDOW
+        while True:
+            position = self.cursor.find_line(end - window, end)
+            if (_time_of(self.cursor.peek()) or moment) < moment:
+                return position
+            if end - window <= self.cursor.start:
+                return 0
+            window *= 2
+
+    async def last_lines(self, count: int, floor: int, end: int) -> list[tuple[float, int]]:
+        """When and where the last wanted lines begin, looking only as far back as it takes."""
+        found: list[tuple[float, int]] = []
+        window, has_all = _FIRST_WINDOW, False
+        while len(found) < count and not has_all:
+            has_all = end - window <= max(floor, self.cursor.start)
+            start = self.cursor.find_line(max(end - window, floor - _CONTEXT), end)
+            self.go_to(start)
+            lines: deque[tuple[float, int]] = deque(maxlen=count - len(found))
+            goes_on = False
+            async for entries in self.read(end):
+                for entry in entries:
+                    if not goes_on or entry.kind in OWN_WORDS:
+                        lines.append((entry.time, entry.start))
+                    goes_on = entry.kind == PIECE
+            found, end, window = [*lines, *found], start, window * 2
+        return found
+
+    def _forget(self) -> None:
+        self._classifier = Classifier()
+        self._level: Level = "info"
+        self._is_mid_line = False
+        self._sieve.reset()
+
+    def _parse(self, data: bytes) -> list[Entry]:
+        """`data` is what the cursor has just taken."""
+        entries, source, end = [], self.cursor.source, self.cursor.position - len(data)
+        stamp, moment = None, None
+        for line in data.split(b"\n")[:-1]:
+            start, end = end, end + len(line) + 1
+            if line[:STAMP_SIZE] != stamp:
+                stamp, moment = line[:STAMP_SIZE], _time_of(line)
+            if moment is None or len(line) < STAMP_SIZE + 3:
+                continue  # Left by a power cut.
+            kind = chr(line[STAMP_SIZE + 1])
+            text = line[STAMP_SIZE + 3 :].decode("utf-8", "surrogateescape")
+            if kind in OWN_WORDS:
+                self._classifier = Classifier()
+                self._level = "info" if kind == EVENT else "error"
+            elif not self._is_mid_line:
+                self._level = self._classifier.classify(text, moment)
+            self._is_mid_line = kind == PIECE
+            entries.append(Entry(moment, source, kind, self._level, text, start, end))
+        return entries
+
+    def _gap(self, size: int) -> Entry:
+        self._forget()
+        text = f"{size:,} bytes of this log were rotated away or deleted before they were read"
+        moment, end = _time_of(self.cursor.peek()) or time.time(), self.cursor.position
+        return Entry(moment, self.cursor.source, ALARM, "error", text, end - size, end)
+
+
+def _time_of(entry: bytes) -> float | None:
+    try:
+        return datetime.fromisoformat(entry[: STAMP_SIZE - 1].decode() + "+00:00").timestamp()
+    except ValueError:
+        return None

@@ -1,0 +1,17 @@
+"""What the tests of `gpulaunch logs` share."""
+
+import json
+
+
+def entries(lab, *arguments):
+    output = lab.gpulaunch("logs", "--json", *arguments).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def texts(lab, *arguments):
+    return [entry["text"] for entry in entries(lab, *arguments)]
+
+
+def on_worker(lab, worker, code):
+    """Run `code` as a task, to its end."""
+    lab.client(f"client.submit(exec, {code!r}, {{}}, workers=[{worker!r}], pure=False).result()")
