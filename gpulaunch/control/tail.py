@@ -6,18 +6,20 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Protocol
 
 from ..node.logs import ALARM
 from ..node.logs.levels import Level
 from ..node.logs.reader import Query
 from .logs import Line, Reading, Selector
+from .record import Record
 from .reporter import Reporter
 from .watch import Watch
 
 _PAST_LINES = 2000
 _LEAST_PAST_LINES = 30
-_BYTES_A_SECOND = 2**19
+_BYTES_A_SECOND = 2**21
 _LINES_A_SECOND = 25_000
 _INTERVAL = 1
 
@@ -62,6 +64,7 @@ class Tail:
                 await asyncio.sleep(_INTERVAL)
 
     async def _read(self, label: str, past: int, since: float | None) -> None:
+        record, sink, opened = self._watch.record, self._sink, time.time()
         query = Query(
             sources=None,
             level=self._level,
@@ -69,18 +72,26 @@ class Tail:
             since=since,
             lines=past,
             follow=True,
-            rate=_BYTES_A_SECOND,
+            rate=_BYTES_A_SECOND // (len(record.workers) + 1 if self._is_everything else 4),
         )
-        selector = Selector(hosts=[label]) if self._is_everything else self._selector
-        watch, sink = self._watch, self._sink
-        reading = Reading(watch.fleet, watch.record, selector, query, Reporter(), sink.skip)
-        deliver = sink.add_past
+        its_part = replace(
+            record,
+            hosts=[host for host in record.hosts if host.label == label],
+            workers=[worker for worker in record.workers if worker.host == label],
+        )
+        fleet = self._watch.fleet
+        reading = _OneHost(fleet, its_part, self._selector, query, Reporter(), sink.skip)
         async with aclosing(reading.batches()) as batches:
             async for lines in batches:
                 # Hosts take turns at a steady pace; those that are kept waiting will skip.
                 async with self._turn:
-                    deliver(lines)
+                    (sink.add_past if lines and lines[0].time < opened else sink.add)(lines)
                     await asyncio.sleep(len(lines) / _LINES_A_SECOND)
-                deliver = sink.add
         for problem in reading.problems if since is None else ():
             sink.add([Line(time.time(), label, ALARM, "error", problem.what, label, None)])
+
+
+class _OneHost(Reading):
+    def _stored_record(self) -> Record:
+        """The watch rereads the record once for all hosts."""
+        return self.record

@@ -18,7 +18,7 @@ from .record import HostRecord, Record
 from .reporter import Reporter
 from .status import Answer, Status, ask_host, compose
 
-HISTORY = 60
+HISTORY = 90
 """Readings of its use that are kept for each GPU."""
 
 _INTERVAL = 1.0

@@ -33,7 +33,7 @@ def columns_for(rows: Sequence[Row], width: int) -> list[Column]:
     name_width = min(max(longest + (digits + 2) * is_roomy, digits + 11), width // 5)
     identity = [Column("WORKER", name_width, name, False), Column("STATE", 11, _state, False)]
     host = [
-        Column("RAM", 11, partial(_ram, with_limit=True)) if is_roomy else Column("RAM", 5, _ram),
+        Column("RAM", 9, partial(_ram, with_limit=True)) if is_roomy else Column("RAM", 5, _ram),
         Column("TASKS", 5, _tasks),
         Column("RESTARTS", 8, _restarts) if is_roomy else Column("RST", 3, _restarts),
     ]
@@ -43,18 +43,18 @@ def columns_for(rows: Sequence[Row], width: int) -> list[Column]:
         return identity + host
     if width >= 160:
         identity.append(Column("GPU", 18, _model, False))
-    use = Column("USE", 4, _use)
-    gpu = [Column("GPU MEM", 9, _gpu_memory), Column("TEMP", 4, _temperature)]
+    gpu = [
+        Column("USE", 4, _use),
+        Column("GPU MEM", 9, _gpu_memory),
+        Column("TEMP", 4, _temperature),
+    ]
     if is_roomy:
         gpu.insert(1, Column("", width // 12, partial(_gpu_memory_bar, width=width // 12)))
-    gap = gap_for(width)
-    spare = width - sum(column.width + gap for column in (*identity, use, *gpu, *host))
-    if spare < _LEAST_HISTORY:
-        return [*identity, use, *gpu, *host]
-    spare = min(spare, HISTORY)
-    title = "HISTORY" if spare >= len("HISTORY") else ""
-    history = Column(title, spare, lambda row: sparkline(row.history, spare), False)
-    return [*identity, use, history, *gpu, *host]
+    spare = width - sum(column.width + gap_for(width) for column in (*identity, *gpu, *host))
+    if (spare := min(spare, HISTORY)) >= _LEAST_HISTORY:
+        title = "HISTORY" if spare >= len("HISTORY") else ""
+        gpu.insert(0, Column(title, spare, lambda row: sparkline(row.history, spare)))
+    return identity + gpu + host
 
 
 def gap_for(width: int) -> int:
@@ -104,7 +104,11 @@ def _gpu_bytes(row: Row) -> tuple[int, int] | None:
 
 
 def _gpu_memory(row: Row) -> Spans:
-    return _share(*figures, _weight(row)) if (figures := _gpu_bytes(row)) else [MISSING]
+    """`61/80G`: both in the unit of the whole."""
+    if not (figures := _gpu_bytes(row)):
+        return [MISSING]
+    used, size = figures
+    return [(_digits(used / _unit(size)[0]), _weight(row)), (f"/{_size(size)}", "dim")]
 
 
 def _gpu_memory_bar(row: Row, width: int) -> Spans:
@@ -125,7 +129,7 @@ def _ram(row: Row, with_limit: bool = False) -> Spans:
     if used is None:
         return [MISSING]
     style = "bold yellow" if limit and used >= NEARLY_FULL * limit else _weight(row)
-    return _share(used, limit, style) if limit and with_limit else [(_size(used), style)]
+    return [(_size(used), style), (f"/{_size(limit)}" if limit and with_limit else "", "dim")]
 
 
 def _tasks(row: Row) -> Spans:
@@ -149,12 +153,6 @@ def _count(count: int | None, style: str) -> Spans:
     if count is None:
         return [MISSING]
     return [(str(count) if count < 1000 else f"{count // 1000}k", style if count else "dim")]
-
-
-def _share(used: int, size: int, style: str) -> Spans:
-    """`61/80G`: both in the unit of the whole."""
-    unit, letter = _unit(size)
-    return [(_digits(used / unit), style), (f"/{_digits(size / unit)}{letter}", "dim")]
 
 
 def _size(count: int) -> str:

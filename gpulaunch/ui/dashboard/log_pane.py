@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from functools import partial
 from typing import ClassVar
 
 from textual.binding import BindingType
@@ -13,7 +12,7 @@ from textual.binding import BindingType
 from ...control.logs import Line, Selector
 from ...control.tail import Tail
 from ...control.watch import Watch
-from ...node.logs import ALARM, EVENT
+from ...node.logs import OWN_WORDS
 from ...node.logs.levels import Level
 from ..text import harmless, plural
 from .keys import bind
@@ -22,6 +21,7 @@ from .scrollback import LONGEST_LINE, Scrollback
 
 _FRAME = 0.1
 _SETTLE = 0.1
+_FIRST_ANSWER = 2
 _ROOMY = 120
 _NEXT_LEVEL: dict[Level, Level] = {"info": "warning", "warning": "debug", "debug": "info"}
 _STYLES = {"debug": "dim", "info": "", "warning": "yellow", "error": "red"}
@@ -50,10 +50,16 @@ class LogPane(Pane, can_focus=True):
         self._arrived_at_pause = 0
         self._back = self._shift = self._label_width = 0
         self._shown: object = None
+        self._opened = 0.0
 
     @property
     def is_paused(self) -> bool:
         return self._held is not None
+
+    @property
+    def _is_new(self) -> bool:
+        """Whether the hosts' first answers may still be on their way."""
+        return time.monotonic() - self._opened < _FIRST_ANSWER
 
     def on_mount(self) -> None:
         self._reopen()
@@ -121,27 +127,26 @@ class LogPane(Pane, can_focus=True):
 
     def _reopen(self) -> None:
         """Ask the hosts anew: a quiet worker's lines may have left the scrollback long ago."""
-        self.scrollback, self._label_width = Scrollback(), 0
+        self.scrollback, self._label_width, self._opened = Scrollback(), 0, time.monotonic()
         self.search(self.search_text)
-        tail = Tail(self._cluster, self._selector, self.level, self.scrollback)
-        self.run_worker(partial(self._run_when_settled, tail), exclusive=True)
+        self.run_worker(self._read, exclusive=True)  # type: ignore[arg-type]
 
-    async def _run_when_settled(self, tail: Tail) -> None:
+    async def _read(self) -> None:
         await asyncio.sleep(_SETTLE)  # The cursor may only be passing by.
-        await tail.run()
+        await Tail(self._cluster, self._selector, self.level, self.scrollback).run()
 
     def _repaint_if_changed(self) -> None:
-        state = self.scrollback.arrived, self.scrollback.skipped, self.scrollback.is_loaded
+        state = self.scrollback.arrived, self.scrollback.skipped, self._is_new
         if state != self._shown:
             self._shown = state
             self.repaint()
 
     def _why_empty(self) -> str:
-        if not self.scrollback.is_loaded:
+        if self._is_new:
             return "  Reading…"
         if self.search_text:
             return "  No recent line has that text. `gpulaunch logs --grep` searches them all."
-        return f"  No line at {self.level.upper()} or above yet."
+        return f"  No recent line at {self.level.upper()} or above."
 
     def _paint_title(self, width: int) -> Spans:
         rule = ("━", ACCENT) if self.has_focus else ("─", "dim")
@@ -161,7 +166,7 @@ class LogPane(Pane, can_focus=True):
     def _paint_line(self, line: Line, width: int) -> Spans:
         """Dask's time and level give way to ours; so does its logger's name, if room is short."""
         text, style, origin = line.text, _STYLES[line.level], ""
-        if line.kind in (EVENT, ALARM):
+        if line.kind in OWN_WORDS:
             origin, style = "gpulaunch: ", f"bold {style}"
         elif prefix := _DASK_PREFIX.match(text):
             text, origin = text[prefix.end() :], f"{prefix[1]}: " * (width >= _ROOMY)

@@ -22,7 +22,7 @@ Spans = list[Span]
 
 MISSING: Span = (DASH, "dim")
 ACCENT = "cyan"
-_LEVELS = "▁▂▃▄▅▆▇█"
+_LEVELS = "▁▂▃▄▅▆▇"  # No full block, which would run into the row above.
 
 
 class Pane(Widget):
@@ -61,7 +61,7 @@ def fit(spans: Spans, width: int, *, right: bool = False) -> Spans:
     """Padded, or cut with an ellipsis."""
     if (spare := width - width_of(spans)) >= 0:
         return [(" " * spare, ""), *spans] if right else [*spans, (" " * spare, "")]
-    kept = []
+    kept: Spans = []
     for text, style in spans:
         if cell_len(text) >= width:
             return [*kept, (set_cell_size(text, width - 1) + "…", style)] if width else kept
@@ -86,7 +86,8 @@ def sparkline(percentages: Sequence[float | None], width: int) -> Spans:
     """The newest on the right. A missing reading leaves a gap."""
     top = len(_LEVELS) - 1
     marks = (" " if p is None else _LEVELS[min(top, round(p * top / 100))] for p in percentages)
-    return [("".join(marks)[-width:].rjust(width), "green")]
+    line = "".join(marks)[-width:]
+    return [("·" * (width - len(line)), "dim"), (line, "green")] if line else []
 
 
 def bar(fraction: float, width: int, style: str) -> Spans:

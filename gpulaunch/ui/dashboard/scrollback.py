@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from ...control.logs import Line
-from ...node.logs import ALARM, EVENT, PIECE
+from ...node.logs import OWN_WORDS, PIECE
 from ...node.logs.levels import Classifier
 
 CAPACITY = 20_000
 LONGEST_LINE = 1000
 _LONGEST_ENTRY = 200
 _LONGEST_GAP = 1.0
-_ALWAYS_CONTINUES = ("Traceback", "=========  ")
+_ALWAYS_CONTINUES = ("Traceback", " ", "=========  ")
 
 Entry = list[Line]
 """A line and those that belong to it, such as its traceback. They stay together."""
@@ -45,7 +45,6 @@ class Scrollback:
     def __init__(self) -> None:
         self.pattern: re.Pattern[str] | None = None
         self.arrived = self.skipped = 0
-        self.is_loaded = False
         self._all = _Entries()
         self._found = _Entries()  # Kept apart, so that a flood does not push matches out.
         self._in_long_line: set[str] = set()
@@ -53,7 +52,6 @@ class Scrollback:
     def add_past(self, lines: Sequence[Line]) -> None:
         """One host's, which may be older than what other hosts have sent."""
         self.add(lines)
-        self.is_loaded = True
         for kept in self._all, self._found:
             kept.entries = deque(sorted(kept.entries, key=lambda entry: entry[0].time))
 
@@ -107,7 +105,7 @@ class Scrollback:
 
     def _is_rest_of_long_line(self, line: Line) -> bool:
         """Output without a newline comes in pieces. Short ones, as of a progress bar, are shown."""
-        is_rest = line.source in self._in_long_line and line.kind not in (EVENT, ALARM)
+        is_rest = line.source in self._in_long_line and line.kind not in OWN_WORDS
         if line.kind == PIECE and len(line.text) > LONGEST_LINE:
             self._in_long_line.add(line.source)
         else:
@@ -121,8 +119,11 @@ def _continues(entry: Entry, line: Line) -> bool:
     return (
         line.level in ("warning", "error")
         and line.level == last.level
-        and not {line.kind, last.kind} & {EVENT, ALARM}
+        and line.kind not in OWN_WORDS
+        and last.kind not in OWN_WORDS
         and line.time - last.time < _LONGEST_GAP
         and len(entry) < _LONGEST_ENTRY
-        and (line.text.startswith(_ALWAYS_CONTINUES) or Classifier().classify(line.text) == "info")
+        and (
+            line.text.startswith(_ALWAYS_CONTINUES) or Classifier().classify(line.text, 0) == "info"
+        )
     )

@@ -12,7 +12,7 @@ from textual.message import Message
 from ..text import harmless
 from .columns import Column, cells, columns_for, gap_for
 from .keys import bind
-from .paint import Pane, Spans, fit, joined, spread
+from .paint import Pane, Span, Spans, fit, joined
 from .rows import Row, Trouble
 
 _MARGIN = 3
@@ -76,9 +76,9 @@ class WorkerTable(Pane, can_focus=True):
             if is_note:
                 painted.append([("    └ " + harmless("; ".join(row.notes)), _STYLES[row.trouble])])
             else:
-                painted.append(self._paint_row(row, columns, gap[0], width))
+                painted.append(self._paint_row(row, columns, gap))
         if is_cut:
-            painted.append(self._paint_rest(visible[0].row, visible[-1].row, width))
+            painted.append(self._paint_rest(visible[0].row, visible[-1].row))
         return painted
 
     def action_move(self, rows: int) -> None:
@@ -108,7 +108,7 @@ class WorkerTable(Pane, can_focus=True):
         last = first + bool(self.selected.notes)
         self._top = max(0, min(max(self._top, last - room + 1), first, len(self._lines) - room))
 
-    def _paint_row(self, row: Row, columns: Sequence[Column], gap: str, width: int) -> Spans:
+    def _paint_row(self, row: Row, columns: Sequence[Column], gap: Span) -> Spans:
         name, *figures = cells(row, columns)
         mark = _MARKS[row.trouble], f"bold {_STYLES[row.trouble]}"
         if row.trouble:
@@ -116,9 +116,9 @@ class WorkerTable(Pane, can_focus=True):
         if row is self.selected:
             cursor = "bold reverse" if self.has_focus else "bold underline"
             name = [(text, cursor) for text, _ in name]
-        return [mark, (" ", ""), *joined([name, *figures], (gap, ""))]
+        return [mark, (" ", ""), *joined([name, *figures], gap)]
 
-    def _paint_rest(self, first: int, last: int, width: int) -> Spans:
+    def _paint_rest(self, first: int, last: int) -> Spans:
         """What is out of sight, so that trouble cannot hide there."""
         parts = []
         for arrow, rows in ("↑", self.rows[:first]), ("↓", self.rows[last + 1 :]):
@@ -126,4 +126,4 @@ class WorkerTable(Pane, can_focus=True):
                 troubled = sum(bool(row.trouble) for row in rows)
                 alarm = [(f", {troubled:,} in trouble", "bold red")] if troubled else []
                 parts.append([(f"{arrow} {len(rows):,} more", "dim"), *alarm])
-        return spread([("  ", ""), *joined(parts, ("   ", ""))], [], width)
+        return [("  ", ""), *joined(parts, ("   ", ""))]
