@@ -59,12 +59,16 @@ def test_a_changed_key_is_refused_unless_ignored(lab, transport):
     assert lab.known_hosts.read_text() == before
 
 
-def test_a_lax_config_lets_a_changed_key_pass_but_sends_no_password(lab):
-    lab.host("a").add_user("ops", password="sesame").home.joinpath(".ssh/authorized_keys").unlink()
-    lab.known_hosts.write_text(f"a {keygen(lab, 'impostor')}")
-    configure(lab, "StrictHostKeyChecking no")
-    (by_key, by_password), questions = ask_and_run(lab, ["a", {"name": "a", "user": "ops"}], [])
-    assert by_key == "a" and "refused" in by_password and not questions
+@both_transports
+def test_a_lax_config_takes_new_keys_but_no_changed_one(lab, transport):
+    _, behind, _ = lab.hosts("changed", "behind", "new")
+    impostor = keygen(lab, "impostor")
+    lab.known_hosts.write_text(f"changed {impostor}behind {behind.sshd.public_key}\n")
+    configure(lab, "StrictHostKeyChecking no\nHost behind\nProxyJump changed")
+    changed, behind, new = run(lab, "changed", "behind", "new", transport=transport)
+    assert "host key has changed" in changed and new == "new"
+    assert "host key has changed" in behind
+    assert run(lab, "behind", host_keys="ignore", transport=transport) == ["behind"]
 
 
 def test_other_kinds_of_record(lab, tmp_path):

@@ -38,18 +38,17 @@ class Recipe:
             "conda_env": self.conda_env,
             "python": self.python,
             "likely_python": self.likely_python,
-            "python_flags": None if self.needs_packages else "-S",
+            "flags": None if self.needs_packages else "-S",
             "program": _program(),
         }
-        lines = [f"{key}={shlex.quote(value or '')}" for key, value in given.items()]
-        exports = [f"export {key}={shlex.quote(value)};" for key, value in self.env.items()]
-        body = "\n".join(
-            [*lines, f"export_variables() {{ :; {' '.join(exports)} }}", _shell_code()]
-        )
+        lines = [f"_gl_{key}={shlex.quote(value or '')}" for key, value in given.items()]
+        exports = [f"export {key}={shlex.quote(value)}" for key, value in self.env.items()]
+        lines.append(f"_gl_export() {{ {' && '.join(exports) or ':'}; }}")
+        body = "\n".join([*lines, _shell_code()])
         if self.setup or self.conda_env:
             # `module` is a function that the login profile defines, and activation wants bash.
             login = "-l" if self.setup else ""
-            run = shlex.quote('script=$_GPULAUNCH; unset _GPULAUNCH; eval "$script"')
+            run = shlex.quote('_gl_script=$_GPULAUNCH; unset _GPULAUNCH; eval "$_gl_script"')
             body = f"export _GPULAUNCH={shlex.quote(body)}\n"
             body += f'exec "$(command -v bash || echo sh)" {login} -c {run}'
         # One compound command, so the shell has read all of it before anything runs.
@@ -81,22 +80,31 @@ class Bootstrap:
         raise await self.failure("failed")
 
     async def failure(self, verb: str) -> HostError:
-        recipe = self._recipe
-        python = recipe.python or ("the environment's Python" if recipe.conda_env else "python3")
+        recipe, label = self._recipe, self._label
+        python = recipe.python or ("python in that environment" if recipe.conda_env else "python3")
+        conda = f"conda environment {recipe.conda_env!r}"
+        other_python = "name one with --python, or with python= in the hostfile"
         what, fix = {
-            "shell": ("the login shell", "check that `ssh HOST /bin/sh` gives you a shell"),
-            "setup": ("--setup", "try the command there in `bash -l`"),
-            "conda": (
-                f"activating the conda environment {recipe.conda_env!r}",
-                "give its full prefix to --conda-env, or put conda in PATH with --setup",
+            "shell": (f"the login shell {verb}", "check that `ssh HOST /bin/sh` gives you a shell"),
+            "setup": (
+                f"--setup {verb}",
+                "run the command there with `bash -lc`, as gpulaunch does",
             ),
-            "python": (f"starting {python}", "name the interpreter with --python, or python="),
-            "gateway": ("gpulaunch's helper", "see whether that Python works there"),
+            "conda": (f"activating the {conda} {verb}", "activate it there by hand"),
+            "no_environment": (f"has no {conda}", "give its full prefix to --conda-env"),
+            "no_conda": (
+                f"has the {conda}, but no conda, mamba or micromamba that can activate it",
+                "put one in PATH with --setup, or name the environment's Python with --python",
+            ),
+            "env": (f"--env {verb}", "set that variable with --worker-env and --scheduler-env"),
+            "no_python": (f"has no {python}", other_python),
+            "python": (f"starting {python} {verb}", f"if that is no Python, {other_python}"),
+            "gateway": (f"gpulaunch's helper {verb}", "see whether that Python works there"),
         }[self._stage]
         output = self._noise.decode(errors="replace") + "\n" + await self._pipe.complaints()
         evidence = tuple(line for line in output.splitlines() if line.strip())[-12:]
         kind = LoginError if self._stage == "shell" else HostError
-        return kind(Problem(self._label, f"{what} {verb}", fix, evidence))
+        return kind(Problem(label, what, fix, evidence))
 
     def _check_version(self, version: str) -> None:
         if tuple(map(int, version.split("."))) < _OLDEST_PYTHON:

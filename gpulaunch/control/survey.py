@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import sys
 import time
@@ -16,13 +17,17 @@ from ..options import Options
 from ..plan import cluster, inherited, network, roster
 from ..plan.model import Controller, Finding, Findings, HostPlan, Site
 from ..plan.processes import Numbering
+from ..plan.routes import Door
+from ..plan.verdict import Verdict, completed
 from .bootstrap import Recipe
 from .fleet import LOGIN_TIMEOUT, Fleet, each
 from .link import Link
 from .reporter import Reporter
 from .routes import Router
+from .stop import stop_host
 
 _GPU_TIMEOUT = 30.0
+_QUIET_START = 0.5  # Drawing the progress display at once would delay the logins.
 
 
 def new_run_id() -> str:
@@ -56,6 +61,8 @@ class Survey:
 
     def __post_init__(self) -> None:
         self.warmup: Warmup = inherited.warmup(self.options, self.controller)
+        self._warm: dict[str, str] = {}  # By machine, the label whose login started its agent.
+        self._second_names: set[str] = set()
 
     @property
     def master(self) -> Site | None:
@@ -65,19 +72,29 @@ class Survey:
         """With `warm_up`, agents start at once, so that Dask is imported while we plan."""
         done = 0
 
+        def report() -> None:
+            self.reporter.progress("Probing hosts", done, len(self.hosts))
+
         async def visit(label: str, host: Host) -> Site:
             nonlocal done
             try:
                 return await self._visit(label, host, warm_up)
             finally:
                 done += 1
-                self.reporter.progress("Probing hosts", done, len(self.hosts))
+                report()
 
-        sites, failures = await each({label: visit(label, h) for label, h in self.hosts.items()})
+        slow = asyncio.get_running_loop().call_later(_QUIET_START, report)
+        try:
+            sites, failures = await each({k: visit(k, host) for k, host in self.hosts.items()})
+        finally:
+            slow.cancel()
         for error in failures.values():
             topic = "login" if isinstance(error, LoginError) else "python"
             self.findings += [Finding(topic, "error", problem) for problem in error.problems]
         self.sites = roster.one_per_machine(sites.values(), self.findings)
+        self._second_names = sites.keys() - {site.label for site in self.sites}
+        if warm_up:
+            await self._move_agents_to_first_names()
 
     async def warm_up(self, link: Link) -> None:
         options, tethered = self.options, self.fleet.login.transport == "srun"
@@ -91,10 +108,19 @@ class Survey:
         self.options = self.layout.options
 
     async def route(self) -> None:
+        """Find the addresses for a new cluster."""
         if master := self.master:
             others = [site for site in self.sites if site is not master]
             self.addresses = await self.router.route(master, others)
             await self.check_paths(master.label)
+
+    async def route_to(
+        self, master: str, address: Address, scheduler_port: int, agent_port: int
+    ) -> None:
+        """Find the addresses for hosts that join a running cluster."""
+        doors = [Door("--scheduler-port", scheduler_port), Door("--agent-port", agent_port)]
+        self.addresses = await self.router.gather_at(master, [address], doors, self.sites)
+        await self.check_paths(master)
 
     @property
     def router(self) -> Router:
@@ -103,10 +129,11 @@ class Survey:
     async def check_paths(self, master: str) -> None:
         if len(self.addresses) > 1:
             counts = {label: each.count for label, each in self.layout.placements.items()}
-            await self.router.check_workers(self.sites, self.addresses, master, counts)
+            await self.router.check_workers(master, self.sites, self.addresses, counts)
         for site in self.sites:
             if address := self.addresses.get(site.label):
-                self.findings.ok("network", site.label, f"on {address['interface']}")
+                at = f", at {address['ip']}" if site.host.master else ""
+                self.findings.ok("network", site.label, f"on {address['interface']}{at}")
 
     def plan(self, hub_address: str, numbering: Numbering) -> list[HostPlan]:
         bad = {problem.where for problem in self.findings.problems("error")}
@@ -132,8 +159,23 @@ class Survey:
             raise StartError(Problem("", "no GPU is free", "`gpulaunch check` shows who uses them"))
         return plans
 
+    def verdict(self) -> Verdict:
+        """What `start` would do from here."""
+        try:
+            plans, refusal = self.plan_cluster(), None
+        except StartError as error:
+            plans, refusal = [], error.problems
+        silent = self.hosts.keys() - {site.label for site in self.sites} - self._second_names
+        return Verdict(
+            would_start=refusal is None,
+            workers=sum(len(plan.workers) for plan in plans),
+            findings=completed(self.findings, refusal or (), list(self.hosts), self.sites),
+            silent=[label for label in self.hosts if label in silent],
+        )
+
     def require_enough(self, plans: list[HostPlan], problems: list[Problem]) -> None:
-        needed = cluster.workers_needed(self.hosts, self.layout)
+        machines = {k: host for k, host in self.hosts.items() if k not in self._second_names}
+        needed = cluster.workers_needed(machines, self.layout)
         count = sum(len(plan.workers) for plan in plans)
         has_master = any(plan.site.host.master for plan in plans)
         only_hosts = all(problem.where in self.hosts for problem in problems)
@@ -151,6 +193,14 @@ class Survey:
             fix = "once mended, join them with `gpulaunch add`"
             self.reporter.warn(Problem(names, "left out, as --min-workers allows", fix))
 
+    async def _move_agents_to_first_names(self) -> None:
+        """A machine's agent comes from its quickest login, which may not be the one kept."""
+        links = self.fleet.links
+        for site in self.sites:
+            if (other := self._warm[site.facts["machine"]]) != site.label:
+                await stop_host(links[other], self.options.cluster, [self.run], "it has two names")
+                await self.warm_up(links[site.label])
+
     async def _visit(self, label: str, host: Host, warm_up: bool) -> Site:
         options, timeout = self.options, self.options.start_timeout
         recipe = Recipe(
@@ -165,7 +215,7 @@ class Survey:
         )
         begun = time.monotonic()
         identity = {"name": options.cluster, "run": self.run}
-        if warm_up:
+        if warm_up and self._warm.setdefault(link.machine, label) == label:
             await self.warm_up(link)
         ports = [port.number for port in network.master_ports(options)]
         facts = await link.call(

@@ -48,6 +48,8 @@ HOST_KEY_OPTIONS = {
     ],
 }
 
+KEY_CHANGED = "REMOTE HOST IDENTIFICATION HAS CHANGED"
+
 JUMP_HOST_TRIED = "open failed"
 """What ssh says when a jump host let it in, but could not reach the next host."""
 
@@ -79,6 +81,8 @@ class OpenSsh:
             options += [
                 f"{k}={v}" for k, v in NEWER_PLAIN_PIPE.items() if k.lower() in target.settings
             ]
+            if self._login.host_keys is None and target.host_key_policy == "accept-new":
+                options += HOST_KEY_OPTIONS["accept-new"]  # The config may have said `no`.
             if target.get("controlpersist", "no") in ("no", "false"):
                 options.append("ControlMaster=no")  # Others' sessions would end with ours.
 
@@ -103,8 +107,10 @@ class OpenSsh:
                 accepted = logged_in or JUMP_HOST_TRIED in pipe.said
         finally:
             dialogue.settle(accepted)
-        if logged_in:
+        # A jump host's own `StrictHostKeyChecking no` shows only in what its ssh says.
+        if logged_in and (KEY_CHANGED not in pipe.said or self._login.host_keys == "ignore"):
             return pipe
+        await pipe.close()
         raise diagnose(pipe.said, hostname) or Failure(
             "ssh ended before a shell answered",
             f"see whether `ssh HOST {REMOTE_COMMAND}` works",
@@ -140,9 +146,10 @@ class OpenSsh:
 def diagnose(said: str, hostname: str) -> Failure | None:
     """What the last words of an ssh that failed mean, if they are well known."""
     evidence = last_lines(said, hostname)
-    if "IDENTIFICATION HAS CHANGED" in said and "verification failed" in said:
+    if KEY_CHANGED in said:
         file = re.search(r"Offending .* in (.+):\d+", said)
-        name = re.search(r"ost key for (\S+) has changed", said)
+        name = re.search(r'ssh-keygen -f .* -R ["\'](\S+)["\']', said)
+        name = name or re.search(r"ost key for (\S+) has changed", said)
         other = name[1] if name and name[1] != hostname else "HOST"
         return failure.changed_key(file[1] if file else "FILE", other)
     if "you have requested strict checking" in said:

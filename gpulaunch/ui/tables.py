@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from rich.table import Table
 from rich.text import Text
 
-from ..errors import Problem, fold, fold_names
-from ..plan.model import TOPICS, Findings
+from ..errors import fold
+from ..plan.model import Finding
 from .terminal import console, render
 from .text import harmless
 
@@ -47,28 +49,33 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_column(headings[column], overflow="fold")
     for row in rows:
         table.add_row(*(_cell(row[column]) for column in shown))
+    _print_trimmed(table)
+
+
+def print_findings(findings: Sequence[Finding]) -> None:
+    """One row for each distinct result, with the hosts that share it."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("Check", no_wrap=True)
+    table.add_column("Hosts", overflow="fold", max_width=max(20, console().width // 4))
+    table.add_column("Result", no_wrap=True)
+    table.add_column("", overflow="fold")
+    for topic, about in groupby(findings, key=lambda each: each.topic):
+        heading = topic
+        for severity, alike in groupby(about, key=lambda each: each.severity):
+            for problem in fold(each.problem for each in alike):
+                detail = render(replace(problem, where=""), indent="")
+                table.add_row(
+                    heading, _cell(problem.where or "all"), Text(*_MARKS[severity]), detail
+                )
+                heading = ""
+    _print_trimmed(table)
+
+
+def _print_trimmed(table: Table) -> None:
     screen = console()
     with screen.capture() as capture:
         screen.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
-
-
-def print_findings(findings: Findings, hosts: Sequence[str], answered: Sequence[str]) -> None:
-    """One row for each distinct result, with the hosts that share it."""
-    rows = []
-    for topic in TOPICS:
-        about = [each for each in findings if each.topic == topic]
-        troubled = {each.problem.where for each in about if each.severity == "error"}
-        told = troubled | {each.problem.where for each in about if each.severity == "ok"}
-        checked = hosts if topic == "login" else () if topic == "network" else answered
-        if fine := [label for label in checked if label not in told]:
-            rows.append((topic, fold_names(fine), Text(*_MARKS["ok"])))
-        for severity, (word, style) in _MARKS.items():
-            problems = [each.problem for each in about if each.severity == severity]
-            for problem in fold(p for p in problems if severity != "ok" or p.where not in troubled):
-                text = render(Problem("", problem.what, problem.fix, problem.evidence), word, style)
-                rows.append((topic, problem.where or "all", text))
-    print_table(("Check", "Hosts", "Result"), rows)
 
 
 def _cell(value: object) -> Text:

@@ -17,7 +17,7 @@ from .text import harmless
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.progress import Progress, TaskID
+    from rich.progress import Progress
     from rich.text import Text
 
 _MOST_PROBLEMS = 30
@@ -32,16 +32,16 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def render(problem: Problem, label: str = "", style: str = "") -> Text:
+def render(problem: Problem, label: str = "", style: str = "", indent: str = "  ") -> Text:
     from rich.text import Text
 
     text = Text.assemble((f"{label}: " if label else "", style))
     text.append(harmless(problem.where) + ": " if problem.where else "", "bold")
     text.append(harmless(problem.what))
     for line in problem.evidence:
-        text.append(f"\n  | {harmless(line[:500])}", "dim")
+        text.append(f"\n{indent}| {harmless(line[:500])}", "dim")
     if problem.fix:
-        text.append("\n  Try: ", "cyan").append(harmless(problem.fix))
+        text.append(f"\n{indent}Try: ", "cyan").append(harmless(problem.fix))
     return text
 
 
@@ -52,9 +52,10 @@ class Terminal(Reporter):
         self.is_interactive = os.isatty(0) and os.isatty(2)
         self.prompter = self if self.is_interactive else None
         self._display: Progress | None = None
-        self._phases: dict[str, TaskID] = {}
+        self._phases: dict[str, tuple[int, int]] = {}
         self._finished: set[str] = set()
-        self._asking = threading.Event()
+        self._screen = threading.RLock()  # Questions come from another thread.
+        self._is_asking = False
 
     def __enter__(self) -> Self:
         return self
@@ -64,17 +65,18 @@ class Terminal(Reporter):
 
     def progress(self, phase: str, done: int, total: int) -> None:
         if os.isatty(2):
-            self._draw(phase, done, total)
+            with self._screen:
+                self._phases[phase] = done, total
+                self._draw()
         elif done >= total and phase not in self._finished:
             self._finished.add(phase)
             self.say(f"{phase}: {'done' if total <= 1 else f'{done}/{total}'}")
 
     def end_progress(self) -> None:
-        if self._display:
-            self._display.live.transient = False
-            with suppress(OSError):
-                self._display.stop()
-            self._display, self._phases = None, {}
+        with self._screen:
+            self._leave_question()
+            self._stop_display(erase=False)
+            self._phases = {}
 
     def say(self, text: str) -> None:
         self._print(Problem("", text))
@@ -105,7 +107,10 @@ class Terminal(Reporter):
                 return getpass.getpass(question)
             print(question, end="", file=sys.stderr, flush=True)
             # Not input(): a thread left waiting in it would hang the interpreter's exit.
-            return os.fsdecode(os.read(0, 4096)).rstrip("\n")
+            answer = os.fsdecode(os.read(0, 4096))
+            if not answer.endswith("\n"):  # Ctrl-D
+                print(file=sys.stderr)
+            return answer.rstrip("\n")
 
     @cached_property
     def _console(self) -> Console:
@@ -114,37 +119,59 @@ class Terminal(Reporter):
     def _print(self, problem: Problem, label: str = "", style: str = "") -> None:
         with suppress(OSError):  # A terminal that has hung up must not stop a rollback.
             if os.isatty(2):
-                self._console.print(render(problem, label, style), soft_wrap=True)
+                with self._screen:
+                    self._leave_question()
+                    self._console.print(render(problem, label, style), soft_wrap=True)
             else:
                 print(f"{label}: " * bool(label) + harmless(str(problem)), file=sys.stderr)
 
-    def _draw(self, phase: str, done: int, total: int) -> None:
-        from rich import progress as bars
-
-        if not self._display:
-            self._display = bars.Progress(
-                bars.SpinnerColumn(finished_text="[green]✓"),
-                bars.TextColumn("{task.description:<26}"),
-                bars.BarColumn(24),
-                bars.MofNCompleteColumn(),
-                console=self._console,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
+    def _draw(self) -> None:
+        if self._is_asking or not self._phases:
+            return
+        display = self._display = self._display or _new_display(self._console)
+        rows = {task.description: task.id for task in display.tasks}
         with suppress(OSError):
-            if phase not in self._phases:
-                self._phases[phase] = self._display.add_task(phase)
-            self._display.update(self._phases[phase], completed=done, total=total)
-            if not self._asking.is_set():
-                self._display.start()
+            for phase, (done, total) in self._phases.items():
+                row = rows[phase] if phase in rows else display.add_task(phase, total=total)
+                display.update(row, completed=done, total=total)
+            display.start()
+
+    def _stop_display(self, *, erase: bool) -> None:
+        if display := self._display:
+            # Never started again: it would erase what has been written below it since.
+            self._display, display.live.transient = None, erase
+            with suppress(OSError):
+                display.stop()
 
     @contextmanager
     def _screen_to_ourselves(self) -> Iterator[None]:
-        self._asking.set()
-        if self._display:
-            self._display.stop()
+        with self._screen:
+            self._is_asking = True
+            self._stop_display(erase=True)
         try:
             yield
         finally:
-            self._asking.clear()
+            with self._screen:
+                self._is_asking = False
+                self._draw()
+
+    def _leave_question(self) -> None:
+        """End the line of a question that is still open, as it is after Ctrl-C."""
+        if self._is_asking:
+            self._is_asking = False
+            with suppress(OSError):
+                print(file=sys.stderr)
+
+
+def _new_display(screen: Console) -> Progress:
+    from rich import progress as bars
+
+    return bars.Progress(
+        bars.SpinnerColumn(finished_text="[green]✓"),
+        bars.TextColumn("{task.description:<26}"),
+        bars.BarColumn(24),
+        bars.MofNCompleteColumn(),
+        console=screen,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

@@ -7,7 +7,7 @@ import errno
 import os
 import socket
 import struct
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypedDict
 
 from .. import processes
@@ -96,57 +96,83 @@ class Beacons:
         self._servers: list[asyncio.Server] = []
 
     async def light(self, choices: list[list[int]]) -> list[int | None]:
-        """Listen on the first free port of each list."""
-        return [await self._listen(ports) for ports in choices]
+        """Listen on the first free port of each list. None where that is not allowed."""
+        return [await self._light_one(ports) for ports in choices]
 
     def extinguish(self) -> None:
         while self._servers:
             self._servers.pop().close()
 
-    async def _listen(self, ports: list[int]) -> int | None:
+    async def _light_one(self, ports: list[int]) -> int | None:
+        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        for port in ports:
+            try:
+                return await self._listen(everywhere, port)
+            except OSError as error:
+                is_in_use = error.errno == errno.EADDRINUSE
+        if not is_in_use:
+            return None
+        # The cluster being replaced has it at one address. Its successor may want another.
+        for address in addresses():
+            with suppress(OSError):
+                await self._listen(address["ip"], port)
+        return port
+
+    async def _listen(self, ip: str, port: int) -> int:
         def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             writer.write(processes.machine().encode())
             writer.close()
 
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        for port in ports:
-            with suppress(OSError):
-                sock = socket.create_server(("", port), family=family, dualstack_ipv6=both)
-                self._servers.append(await asyncio.start_server(answer, sock=sock, backlog=4096))
-                return int(sock.getsockname()[1])
-        return None
+        sock = socket.create_server((ip, port), family=_family(ip), dualstack_ipv6=ip == "::")
+        self._servers.append(await asyncio.start_server(answer, sock=sock, backlog=4096))
+        return int(sock.getsockname()[1])
 
 
 async def reach(
-    targets: list[tuple[str, int, str | None]], timeout: float, any_will_do: bool
+    targets: list[tuple[str, int, str | None]], timeout: float, hasty: bool
 ) -> list[Attempt]:
     """Try each (ip, port, expected machine) at once.
 
-    Where any will do, addresses that swallow packets are not waited for long after one works.
+    If `hasty`, addresses that swallow packets are not waited for long after one works.
     """
-    tasks = [background(_attempt(*target)) for target in targets]
+    tasks = [background(_knock(*target)) for target in targets]
     pending = set(tasks)
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout
     while pending and (left := deadline - loop.time()) > 0:
         done, pending = await asyncio.wait(pending, timeout=left, return_when="FIRST_COMPLETED")
-        if any_will_do and any(task.result()["error"] is None for task in done):
+        if hasty and any(task.result() is None for task in done):
             deadline = min(deadline, loop.time() + _STRAGGLER_WAIT)
     for task in pending:
         task.cancel()
-    return [Attempt(local=None, error="no answer") if t in pending else t.result() for t in tasks]
+    return [
+        Attempt(local=_source(ip, port), error="no answer" if task in pending else task.result())
+        for (ip, port, _), task in zip(targets, tasks, strict=True)
+    ]
 
 
-async def _attempt(ip: str, port: int, machine: str | None) -> Attempt:
+async def _knock(ip: str, port: int, machine: str | None) -> str | None:
+    """What went wrong, if anything did."""
     try:
         reader, writer = await asyncio.open_connection(ip, port)
-        try:
-            if machine and await reader.read(200) != machine.encode():
-                return Attempt(local=None, error="another machine answered")
-            return Attempt(local=writer.get_extra_info("sockname")[0], error=None)
-        finally:
-            writer.close()
-    except OSError as error:
-        names = {errno.ENETUNREACH: "no route", errno.ECONNREFUSED: "refused"}
-        return Attempt(local=None, error=names.get(error.errno or 0, "rejected"))
+        with closing(writer):
+            is_stranger = machine and await reader.read(200) != machine.encode()
+    except ConnectionRefusedError:
+        return "refused"
+    except OSError:
+        return "rejected" if _source(ip, port) else "no route"
+    return "another machine answered" if is_stranger else None
+
+
+def _source(ip: str, port: int) -> str | None:
+    """Our address on the way there. Connecting a UDP socket asks the kernel, and sends nothing."""
+    with suppress(OSError), socket.socket(_family(ip), socket.SOCK_DGRAM) as sock:
+        sock.connect((ip, port))
+        source = str(sock.getsockname()[0])
+        if source != "::1" and not source.startswith("fe80:"):  # Stop-gaps, of no use to others.
+            return source
+    return None
+
+
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET

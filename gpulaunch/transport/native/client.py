@@ -113,7 +113,7 @@ class Client(asyncssh.SSHClient):
 
     @property
     def _may_ask(self) -> bool:
-        return not (self._check.suspect or self._target.enabled("batchmode"))
+        return not self._target.enabled("batchmode")
 
     async def _password(self) -> str | None:
         password = await self._dialogue.password(self._target.user, self._target.alias)

@@ -19,16 +19,6 @@ from gpulaunch.transport.sshconfig import Target, matches
 
 logger = logging.getLogger("gpulaunch")
 
-POLICIES = {
-    "yes": "strict",
-    "true": "strict",
-    "accept-new": "accept-new",
-    "no": "lax",
-    "off": "lax",
-    "false": "lax",
-}
-"""By the value of StrictHostKeyChecking; any other means "ask"."""
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -112,7 +102,7 @@ class HostKeyCheck:
     def __init__(self, target: Target, files: KnownHosts, policy: str | None) -> None:
         self._target = target
         self._files = files
-        self._policy = policy or POLICIES.get(target.get("stricthostkeychecking").lower(), "ask")
+        self._policy = policy or target.host_key_policy
         self._bare_name = (target.get("hostkeyalias") or target.hostname).lower()
         plain = target.port == 22 or target.get("hostkeyalias")
         self.name = self._bare_name if plain else f"[{self._bare_name}]:{target.port}"
@@ -135,8 +125,6 @@ class HostKeyCheck:
             self._also_trusted = _decode(entries, "")
             self.authorities += _decode(entries, "@cert-authority")
             self.revoked += _decode(entries, "@revoked")
-        self.suspect = False
-        """The key has changed and the config allows that; like ssh, send no password there."""
 
     @property
     def known_algorithms(self) -> list[str]:
@@ -149,14 +137,12 @@ class HostKeyCheck:
             raise failure.revoked_key()
         if self._policy == "ignore" or key in self.keys + self._also_trusted:
             return
-        if self.keys and self._policy == "lax":
-            self.suspect = True
-        elif self.keys:
+        if self.keys:
             file = next(entry.file for entry in self._entries if not entry.marker)
             raise failure.changed_key(
                 str(file), "HOST" if self.name == self._target.alias else self.name
             )
-        elif self._policy in ("accept-new", "lax"):
+        if self._policy == "accept-new":
             self.accept(key)
         elif self._policy == "ask" and not self._target.enabled("batchmode"):
             raise UnknownKey(key)

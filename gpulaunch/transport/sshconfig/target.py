@@ -72,6 +72,14 @@ class Target:
         return int(self.get("port", "22"))
 
     @property
+    def host_key_policy(self) -> str:
+        """As --host-keys would name it, or "ask". Unlike in ssh, `no` lets no changed key pass."""
+        word = self.get("stricthostkeychecking").lower()
+        if word in ("accept-new", "no", "off", "false"):
+            return "accept-new"
+        return "strict" if word in ("yes", "true") else "ask"
+
+    @property
     def proxy_command(self) -> str:
         return self.expand(self.get("proxycommand"))
 

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from ...control.fleet import Fleet
 from ...control.request import make_request, require_hosts
 from ...control.start import check
-from ...errors import StartError
+from ...errors import fold, fold_names
 from ...options import flag
-from ...plan.model import Finding
 from ...plan.roster import with_master
+from ...plan.verdict import Verdict
 from ..flags import PLANNING, Invocation, command
-from ..text import harmless
+from ..text import harmless, plural
 from .status import json_flag
 
 
@@ -51,17 +51,26 @@ async def check_command(invocation: Invocation, as_json: bool) -> int:
     async with Fleet(request.options, terminal.prompter) as fleet:
         survey = await check(fleet, request, terminal)
     terminal.end_progress()
-    findings, would_start = survey.findings, True
-    try:
-        survey.plan_cluster()
-    except StartError as error:
-        would_start, known = False, findings.problems("error")
-        findings += [Finding("GPUs", "error", p) for p in error.problems if p not in known]
+    verdict = survey.verdict()
     if as_json:
-        rows = [{"check": f.topic, "severity": f.severity, **asdict(f.problem)} for f in findings]
-        print(json.dumps({"ok": would_start, "findings": rows}, indent=2))
+        rows = [
+            {"check": each.topic, "severity": each.severity, **asdict(each.problem)}
+            for each in verdict.findings
+        ]
+        answer = {"ok": verdict.would_start, "workers": verdict.workers, "findings": rows}
+        print(json.dumps(answer, indent=2))
     else:
         from ..tables import print_findings
 
-        print_findings(findings, list(request.hosts), [site.label for site in survey.sites])
-    return 0 if would_start else 1
+        print_findings(verdict.findings)
+        print(f"\n{harmless(_conclusion(verdict))}")
+    return 0 if verdict.would_start else 1
+
+
+def _conclusion(verdict: Verdict) -> str:
+    errors = fold(each.problem for each in verdict.findings if each.severity == "error")
+    if verdict.would_start:
+        without = ", leaving out the hosts with errors" if errors else ""
+        return f"Ready to start {plural(verdict.workers, 'worker')}{without}."
+    rest = f" Not checked further: {fold_names(verdict.silent)}." if verdict.silent else ""
+    return f"Not ready: {plural(len(errors), 'problem')}.{rest}"
