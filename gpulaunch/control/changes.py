@@ -17,22 +17,22 @@ from ..plan.processes import Numbering
 from . import record as records
 from .fleet import Fleet, each, problems_of, to_the_end
 from .launch import Launch, commit, give_up
+from .lock import exclusive
 from .record import HostRecord, Record, name_flag
 from .reporter import Reporter
-from .start import dismiss, report_findings
+from .start import refuse_under_srun, report_findings
 from .status import ask_host
-from .stop import stop_host, survivor_problems
+from .stop import dismiss, stop_host, survivor_problems
 from .survey import Survey
 from .uploads import pack_uploads
-
-_MOVE_TIMEOUT = 3600
 
 
 async def add(
     fleet: Fleet, name: str, hosts: Sequence[Host], python: str | None, reporter: Reporter
 ) -> list[HostPlan]:
     """Join hosts, or bring back ones whose agent is gone. All of them come up, or none."""
-    with records.exclusive(name):
+    refuse_under_srun(fleet, "add")
+    async with exclusive(name):
         record = records.require(name, running=True)
         answer = await fleet.ask(record, record.master, "charter")
         charter, files = answer["charter"], answer["files"]
@@ -52,12 +52,13 @@ async def add(
         await survey.probe(warm_up=False)
         plans = await _plan_newcomers(survey, record, charter)
         labels = [plan.site.label for plan in plans]
+        before = replace(record)
         try:
             await _join(survey, record, plans, files, charter["hub"][2])
         except BaseException:
-            clean = await to_the_end(dismiss(survey, labels, "it could not be added"))
-            for host in (host for host in record.hosts if host.label in labels):
-                host.is_member, host.is_clean = False, host.label in clean
+            reason = "it could not be added"
+            clean = await to_the_end(dismiss(fleet.links, name, record.run, labels, reason))
+            record.turn_away(labels, clean, before)
             record.save_if_current()
             raise
         return plans
@@ -74,9 +75,7 @@ async def remove(
     names = [worker.name for worker in record.workers if worker.host in labels]
     reporter.progress("Moving results", 0, 1)
     try:
-        await fleet.ask(
-            record, record.master, "ask_scheduler", _MOVE_TIMEOUT, question="retire", names=names
-        )
+        await fleet.ask_scheduler(record, "retire", names=names)
     except HostError as error:
         where = ", ".join(sorted(labels))
         raise StateError(*(replace(p, where=f"{where} stays") for p in error.problems)) from None
@@ -123,15 +122,15 @@ async def restart(
 async def _newcomers(fleet: Fleet, record: Record, hosts: Sequence[Host]) -> dict[str, Host]:
     if master := next((host for host in hosts if host.master), None):
         raise InputError(Problem(master.name, "cannot become the master of a running cluster"))
-    known = {(h.host.name.lower(), h.host.port): h for h in record.hosts if h.log_directory}
+    known = [host for host in record.hosts if host.log_directory]
     returning, strangers = {}, []
     for host in hosts:
-        same = known.get((host.name.lower(), host.port))
-        if same:  # Named bare, it comes back as it was.
-            returning[same.label] = (
-                same,
-                same.host if host == Host(host.name, port=host.port) else host,
-            )
+        namesakes = [each for each in known if each.host.name.lower() == host.name.lower()]
+        if host.port or len(namesakes) > 1:
+            namesakes = [each for each in namesakes if each.host.port == host.port]
+        if namesakes:  # Named bare, it comes back as it was.
+            same, is_bare = namesakes[0], host == Host(host.name, port=host.port)
+            returning[same.label] = same, same.host if is_bare else host
         else:
             strangers.append(host)
     answers, _ = await each(
@@ -142,7 +141,7 @@ async def _newcomers(fleet: Fleet, record: Record, hosts: Sequence[Host]) -> dic
         raise StateError(*(Problem(label, "is in the cluster already", fix) for label in running))
     for label in returning:
         await fleet.drop(label)  # That login had neither the cluster's setup nor its environment.
-    taken = [host.host.name for host in record.hosts if host.log_directory]
+    taken = [host.host.name for host in known]
     return {label: host for label, (_, host) in returning.items()} | roster.labelled(
         strangers, taken
     )
@@ -164,14 +163,9 @@ async def _plan_newcomers(
         raise StateError(Problem("", what, "start it afresh with --interface, or with all hosts"))
     survey.lay_out(outlives_login=True, versions=charter["versions"])
     assert record.endpoints
-    ports = {int(record.endpoints["scheduler"].rpartition(":")[2]): "--scheduler-port"}
-    ports[hub_port] = "--agent-port"
-    offered = [Address(interface=interface, ip=ip)]
-    master = record.master.label
-    survey.addresses = await survey.router.join(
-        master, offered, dict.fromkeys(ports), ports, survey.sites
-    )
-    await survey.check_paths(master)
+    scheduler_port = int(record.endpoints["scheduler"].rpartition(":")[2])
+    address = Address(interface=interface, ip=ip)
+    await survey.route_to(record.master.label, address, scheduler_port, hub_port)
     report_findings(survey)
     if problems := survey.findings.problems("error"):
         raise StartError(*problems)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, Self, TypeVar
 
 from ..errors import Error, HostError, Problem
 from ..hosts import Host
+from ..node.waiting import first
 from ..options import Options
 from ..transport import Connector, Login, Prompter
 from .bootstrap import Recipe
@@ -19,6 +21,9 @@ from .record import HostRecord, Record
 T = TypeVar("T")
 
 LOGIN_TIMEOUT = 20.0
+_PING_INTERVAL = 2
+_PING_TIMEOUT = 15
+_HANG_UP = 0.1
 
 
 class Fleet:
@@ -76,6 +81,19 @@ class Fleet:
         link = await self.link(host)
         return await link.ask(record.name, record.run, op, within, **arguments)
 
+    async def ask_scheduler(self, record: Record, question: str, **arguments: Any) -> Any:
+        """For as long as it takes, while the master stays within reach."""
+        link = await self.link(record.master)
+        arguments["question"] = question
+        return await attended(
+            link, link.ask(record.name, record.run, "ask_scheduler", None, **arguments)
+        )
+
+    async def hang_up(self, label: str) -> None:
+        """Drop a link that has stalled, without waiting for the other side's goodbye."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.drop(label), _HANG_UP)
+
     async def drop(self, label: str) -> None:
         if link := self.links.pop(label, None):
             await link.close()
@@ -101,6 +119,27 @@ async def each(work: Mapping[str, Awaitable[T]]) -> tuple[dict[str, T], dict[str
     outcomes = {label: task.result() for label, task in tasks.items()}
     results = {label: o for label, o in outcomes.items() if not isinstance(o, Error)}
     return results, {label: o for label, o in outcomes.items() if isinstance(o, Error)}
+
+
+async def attended(link: Link, call: Awaitable[T]) -> T:
+    """A call that may rightly take long, but fails soon if the host stops answering."""
+    task = asyncio.ensure_future(call)
+
+    async def ping() -> None:
+        while True:
+            await asyncio.sleep(_PING_INTERVAL)
+            await link.call("hello", _PING_TIMEOUT)
+
+    pinging = asyncio.create_task(ping())
+    try:
+        await first(task, pinging)
+        if not task.done():
+            pinging.result()
+        return task.result()
+    finally:
+        task.cancel()
+        pinging.cancel()
+        await asyncio.gather(task, pinging, return_exceptions=True)
 
 
 def problems_of(failures: Mapping[str, Error]) -> list[Problem]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from ..errors import HostError, LoginError
@@ -17,6 +17,7 @@ from .start import Started, start
 from .stop import Outcome, stop
 
 _LONGEST_PAUSE = 10
+_SHORTEST_WAIT = 2
 
 
 @dataclass
@@ -60,12 +61,18 @@ async def hold(request: Request, reporter: Reporter, take_over: bool) -> AsyncIt
 async def _renew(fleet: Fleet, record: Record, lease: float) -> None:
     """Only the master holds the lease; the other hosts stop with it."""
     pause = min(lease / 5, _LONGEST_PAUSE)
+    wait = max(pause, _SHORTEST_WAIT)
+    # After an outage, TCP may take minutes to try the old connection again. That one carries
+    # the client's tunnels and so must stay; a second login renews in the meantime.
+    spare = replace(record.master, label=f"{record.master.label} (lease)")
     while True:
-        try:
-            await fleet.ask(record, record.master, "renew", lease, lease=lease)
-        except LoginError:
-            await asyncio.sleep(min(pause, 1))
-        except HostError:
-            await asyncio.sleep(pause)
-        else:
-            await asyncio.sleep(pause)
+        with suppress(HostError):
+            try:
+                await fleet.ask(record, record.master, "renew", wait, lease=lease)
+            except LoginError:
+                try:
+                    await fleet.link(spare, max(wait, lease / 20))
+                    await fleet.ask(record, spare, "renew", wait, lease=lease)
+                finally:
+                    await fleet.hang_up(spare.label)
+        await asyncio.sleep(pause)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -23,8 +22,10 @@ from ..node.schema import ClusterState, Endpoints
 from ..plan.client import ClientNeeds
 from ..plan.model import HostPlan, Worker
 from ..transport import Login
+from ..transport.srun import job_has_ended
 
 FORMAT = 1
+"""Add fields, with defaults; never rename or remove one. docs/faults.md has the rule."""
 _FILE = "record.json"
 T = TypeVar("T")
 
@@ -112,6 +113,18 @@ class Record:
         }
         self.hosts, self.workers = list(hosts.values()), list((workers | joining).values())
 
+    def turn_away(self, labels: Collection[str], clean: Collection[str], before: Record) -> None:
+        """Undo `admit`. A member that could not come back stays one, and so stays in `status`."""
+        members = {host.label: host for host in before.members}
+        self.hosts = [
+            members.get(host.label) or replace(host, is_member=False, is_clean=host.label in clean)
+            if host.label in labels
+            else host
+            for host in self.hosts
+        ]
+        workers = {worker.id: replace(worker, is_planned=False) for worker in self.workers}
+        self.workers = list((workers | {worker.id: worker for worker in before.workers}).values())
+
     def succeed(self, earlier: Record | None) -> None:
         """Take an earlier run's place, remembering its logs and the hosts it is not gone from."""
         if earlier:
@@ -125,13 +138,15 @@ class Record:
 
     def save(self, files: Mapping[str, bytes] | None = None) -> None:
         content = json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
-        with _state_errors():
-            rundir.write_files(self.directory, {**(files or {}), _FILE: content})
+        with state_errors():
+            rundir.write_files(self.directory, files or {})
+            rundir.write_private(self.directory / _FILE, content, durable=True)
 
     def save_if_current(self) -> None:
-        """A later start may have taken the name since this record was read."""
+        """Since this record was read, its cluster may have been stopped, or its name taken."""
         with suppress(DamagedRecord):
-            if (stored := load(self.name)) and stored.run != self.run:
+            stored = load(self.name)
+            if stored and (stored.run != self.run or (stored.is_over and self.state == "running")):
                 return
         if self.is_over or self.state == "stopping":
             self._remove_keys()
@@ -165,10 +180,10 @@ def load(name: str) -> Record | None:
         if data["format"] > FORMAT:
             what = f"was written by a later gpulaunch (format {data['format']})"
             raise DamagedRecord(Problem(str(path), what, "upgrade gpulaunch"))
-        return _parse(data)
+        return _unless_job_ended(_parse(data))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         fix = f"stop the cluster from its hostfile: gpulaunch stop HOSTFILE{name_flag(name)}"
         raise DamagedRecord(Problem(str(path), f"cannot be read: {error!r}", fix)) from None
 
@@ -213,22 +228,7 @@ def is_made_up(name: str) -> bool:
 
 
 @contextmanager
-def exclusive(name: str) -> Iterator[None]:
-    """Held while a cluster's membership changes."""
-    with _state_errors():
-        directory_of(name).mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (directory_of(name) / "lock").open("w")
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            what = f"another command is starting or changing cluster {name!r} right now"
-            raise StateError(Problem("", what, "let it finish, or choose another --name")) from None
-        yield
-
-
-@contextmanager
-def _state_errors() -> Iterator[None]:
+def state_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -239,6 +239,16 @@ def _state_errors() -> Iterator[None]:
 
 def _root() -> Path:
     return platformdirs.user_state_path("gpulaunch") / "clusters"
+
+
+def _unless_job_ended(record: Record) -> Record:
+    """A cluster under srun ends with its job, which may have killed the keeper of its record."""
+    login = record.login
+    if login.transport == "srun" and not record.is_over and job_has_ended(login.srun_args):
+        record.state, record.reason = "stopped", "its Slurm job has ended"
+        for host in record.hosts:
+            host.is_clean = True
+    return record
 
 
 def _build(kind: type[T], data: dict[str, Any], **parsed: Any) -> T:
@@ -252,6 +262,8 @@ def _parse(data: dict[str, Any]) -> Record:
         devices = entry["devices"]
         return _build(Host, entry, devices=None if devices is None else tuple(devices))
 
+    if not any(each["host"]["master"] and each["is_member"] for each in data["hosts"]):
+        raise ValueError("it names no master")
     return _build(
         Record,
         data,

@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-import json
+import asyncio
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from ..errors import Error, OptionError, Problem, StartError, fold
-from ..node import rundir
+from ..errors import Error, OptionError, Problem, fold
 from ..options import Options
 from ..plan import inherited
-from ..plan.client import ClientNeeds, shell_lines
+from ..plan.client import ClientNeeds
 from ..plan.model import Findings, HostPlan
 from . import here, predecessor
 from . import record as records
 from .certificates import make_keys
 from .fleet import Fleet, each, to_the_end
-from .launch import Launch, commit
+from .founding import Founding
+from .founding import Started as Started
+from .lock import exclusive
 from .record import DamagedRecord, HostRecord, Record
 from .reporter import Reporter
 from .request import Request
-from .stop import stop_host
+from .stop import dismiss
 from .survey import Survey
 from .uploads import pack_preloads, pack_uploads
 
-
-@dataclass(frozen=True)
-class Started:
-    record: Record
-    plans: list[HostPlan]
-    client_env: str
-    """The path of `client.env` on the master."""
+_EXTENSION = 15
 
 
 async def check(fleet: Fleet, request: Request, reporter: Reporter) -> Survey:
@@ -52,14 +46,14 @@ async def start(
     lease: float | None = None,
 ) -> Started:
     """Returns once every worker is registered. With a lease, the caller must renew it."""
-    if fleet.login.transport == "srun" and lease is None:
-        what = "a cluster under srun ends with its job step, so it cannot outlive `start`"
-        raise OptionError(Problem("--transport srun", what, "gpulaunch run -- python script.py"))
+    if lease is None:
+        refuse_under_srun(fleet, "start")
     survey, files = _prepare(fleet, request, reporter)
     name = survey.options.cluster
     record = None
-    with records.exclusive(name):
+    async with exclusive(name):
         earlier = _earlier_record(name, reporter)
+        reassuring = asyncio.create_task(_reassure(survey))
         try:
             await _look_around(survey, warm_up=True, outlives_login=lease is None)
             report_findings(survey)
@@ -71,10 +65,19 @@ async def start(
             record = _new_record(survey, plans)
             record.succeed(earlier)
             record.save(keys)
-            return await _launch(survey, record, plans, files | keys, lease)
+            return await Founding(survey, record, plans).carry_out(files | keys, lease)
         except BaseException as error:
             await to_the_end(_roll_back(survey, record, error))
             raise
+        finally:
+            reassuring.cancel()
+
+
+def refuse_under_srun(fleet: Fleet, command: str) -> None:
+    if fleet.login.transport == "srun":
+        what = f"a cluster under srun ends with its job step, so it cannot outlive `{command}`"
+        fix = "gpulaunch run -- python script.py, or --transport asyncssh to leave the job"
+        raise OptionError(Problem("Slurm", what, fix))
 
 
 def report_findings(survey: Survey) -> None:
@@ -82,15 +85,6 @@ def report_findings(survey: Survey) -> None:
         survey.reporter.notice(problem)
     for problem in fold(survey.findings.problems("warning")):
         survey.reporter.warn(problem)
-
-
-async def dismiss(survey: Survey, labels: list[str], reason: str) -> set[str]:
-    """Stop this run's agents on those hosts. Returns the ones that are verifiably clean."""
-    name, links = survey.options.cluster, survey.fleet.links
-    stopped, _ = await each(
-        {label: stop_host(links[label], name, [survey.run], reason) for label in labels}
-    )
-    return {label for label, outcome in stopped.items() if not outcome["survivors"]}
 
 
 def _prepare(fleet: Fleet, request: Request, reporter: Reporter) -> tuple[Survey, dict[str, bytes]]:
@@ -137,70 +131,16 @@ def _new_record(survey: Survey, plans: list[HostPlan]) -> Record:
     )
 
 
-async def _launch(
-    survey: Survey,
-    record: Record,
-    plans: list[HostPlan],
-    files: dict[str, bytes],
-    lease: float | None,
-) -> Started:
-    links, identity = survey.fleet.links, (record.name, record.run)
-    master = next(plan for plan in plans if plan.site.host.master)
-    label = master.site.label
-    # A second name of a machine has an agent too, which leaves once its link is closed.
-    for unused in links.keys() - {plan.site.label for plan in plans}:
-        await survey.fleet.drop(unused)
-
-    def remaining(problems: list[Problem]) -> list[HostPlan]:
-        bad = {problem.where for problem in problems}
-        good = [plan for plan in plans if plan.site.label not in bad]
-        survey.require_enough(good, problems)
-        return good
-
-    timeout = max(1, survey.options.start_timeout - survey.time_used)
-    launch = Launch(links, *identity, survey.reporter, timeout)
-    survey.reporter.progress("Starting the scheduler", 0, 1)
-    hub_port = await launch.assign(master, files, None)
-    problems = await launch.bring_up(plans, files, hub_port, remaining)
-    if problems:
-        plans = remaining(problems)
-        survey.report_left_out(problems)
-        bad = {problem.where for problem in problems}
-        clean = await dismiss(survey, list(bad), "it was left out")
-        for host in (host for host in record.hosts if host.label in bad):
-            host.is_member, host.is_clean = False, host.label in clean
-
-    status = launch.statuses[label]
-    record.endpoints = endpoints = status["endpoints"]
-    assert endpoints
-    charter = {
-        "options": asdict(survey.options),
-        "controller": asdict(
-            replace(
-                survey.controller, dask_config=inherited.shareable(survey.controller.dask_config)
-            )
-        ),
-        "versions": survey.layout.versions,
-        "python": survey.likely_python,
-        "workdir": survey.likely_workdir,
-        "hub": [master.address, master.interface, hub_port],
-    }
-    await links[label].ask(*identity, "amend", charter=charter)
-    dashboard = f"http://127.0.0.1:{endpoints['dashboard_port']}/status"
-    environment = record.client.environment(
-        endpoints["scheduler"], status["directory"], bool(master.visible_devices), dashboard
-    )
-    _write_scheduler_file(record)
-
-    # The master comes last: until it is committed, losing us takes the whole cluster down.
-    tethered = survey.fleet.login.transport == "srun"
-    others = [plan.site.label for plan in plans if plan is not master]
-    await commit(links, *identity, others, lease=None, tethered=tethered, files={})
-    client_env = {rundir.CLIENT_ENV: shell_lines(environment).encode()}
-    await commit(links, *identity, [label], lease=lease, tethered=tethered, files=client_env)
-    record.state = "running"
-    record.save()
-    return Started(record, plans, os.path.join(status["directory"], rundir.CLIENT_ENV))
+async def _reassure(survey: Survey) -> None:
+    """Agents leave at the start's deadline, which knows nothing of time spent at a prompt."""
+    identity, pause = (survey.options.cluster, survey.run), _EXTENSION / 5
+    await asyncio.sleep(survey.options.start_timeout - pause)
+    while True:
+        asking = {
+            label: link.ask(*identity, "hold_on", pause, seconds=_EXTENSION)
+            for label, link in survey.fleet.links.items()
+        }
+        await asyncio.gather(each(asking), asyncio.sleep(pause))
 
 
 async def _roll_back(survey: Survey, record: Record | None, error: BaseException) -> None:
@@ -208,7 +148,7 @@ async def _roll_back(survey: Survey, record: Record | None, error: BaseException
     survey.reporter.progress("Rolling back", 0, len(labels))
     is_interrupt = not isinstance(error, Exception)
     reason = "the start was interrupted" if is_interrupt else "the start failed"
-    clean = await dismiss(survey, labels, reason)
+    clean = await dismiss(survey.fleet.links, survey.options.cluster, survey.run, labels, reason)
     survey.reporter.progress("Rolling back", len(clean), len(labels))
     if record:
         record.state, record.reason = "stopped" if is_interrupt else "failed", reason
@@ -223,12 +163,3 @@ def _check_scheduler_file(options: Options) -> None:
         if os.path.isdir(path) or not os.access(os.path.dirname(path), os.W_OK):
             fix = "name a file in a directory that exists"
             raise OptionError(Problem("--scheduler-file", f"{path} cannot be written", fix))
-
-
-def _write_scheduler_file(record: Record) -> None:
-    if record.scheduler_file and record.endpoints:
-        content = json.dumps(record.endpoints["identity"], indent=2).encode()
-        try:
-            rundir.write_private(Path(record.scheduler_file), content)
-        except OSError as error:
-            raise StartError(Problem("--scheduler-file", str(error))) from None

@@ -24,6 +24,7 @@ class Answer:
     agent: Literal["up", "frozen", "gone", "unreachable"]
     status: AgentStatus | None = None
     error: str | None = None
+    """Why there is no status."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class WorkerView:
     pid: int | None = None
     restarts: int = 0
     reason: str | None = None
+    last_end: str | None = None
+    """Why it was last restarted."""
     last_lines: list[str] = field(default_factory=list)
     memory: int | None = None
     memory_limit: int | None = None
@@ -93,6 +96,10 @@ async def ask_host(fleet: Fleet, record: Record, host: HostRecord) -> Answer:
         answer = await link.call("status", _ANSWER_TIMEOUT, **where)
     except HostError as error:
         return Answer("unreachable", error=error.problems[0].what)
+    if answer["agent"] == "gone" and not answer["status"]:
+        if link.machine != host.machine:
+            return Answer("gone", error="it was rebooted")
+        return Answer("gone", error=f"its agent {answer['end'] or 'is gone without a word'}")
     return Answer(answer["agent"], answer["status"])
 
 
@@ -109,7 +116,7 @@ def compose(record: Record, answers: Mapping[str, Answer]) -> Status:
         _worker_view(worker, answers[worker.host], reported.get(worker.name), activity)
         for worker in record.current_workers
     ]
-    state, reason = _cluster_state(record, master, hosts, workers)
+    state, reason = _cluster_state(record, answers, hosts, workers)
     scheduler = master.status["scheduler"] if master.status else None
     endpoints = record.endpoints or (master.status["endpoints"] if master.status else None)
     return Status(
@@ -140,8 +147,7 @@ def _host_view(host: HostRecord, answer: Answer) -> HostView:
     if answer.agent == "frozen":
         return HostView(host.label, "unreachable", reason="its agent is frozen")
     if answer.agent == "gone" or not status:
-        silent = "its agent is gone without a word: killed, frozen for too long, or a reboot"
-        reason = status["reason"] if status else None if host.is_clean else silent
+        reason = status["reason"] if status else answer.error
         return HostView(host.label, "down", None, reason, status["lost_lines"] if status else 0)
     if status["state"] == "running" and not status["linked"]:
         reason = "it cannot reach the master"
@@ -162,6 +168,7 @@ def _worker_view(
         pid=status["pid"],
         restarts=status["restarts"],
         reason=status["reason"],
+        last_end=status["last_end"],
         last_lines=status["last_lines"] if status["state"] == "failed" else [],
         memory=status["memory"],
         memory_limit=status["memory_limit"],
@@ -175,10 +182,13 @@ def _unreported(answer: Answer) -> ProcessState:
 
 
 def _cluster_state(
-    record: Record, master: Answer, hosts: list[HostView], workers: list[WorkerView]
+    record: Record, answers: Mapping[str, Answer], hosts: list[HostView], workers: list[WorkerView]
 ) -> tuple[ClusterState, str | None]:
     if record.is_over or record.state == "stopping":
         return record.state, record.reason
+    if all(answer.agent == "unreachable" for answer in answers.values()):
+        return "unknown", "no host can be reached"
+    master = answers[record.master.label]
     about_master = next(host for host in hosts if host.host == record.master.label)
     if master.agent == "gone":
         if master.status:
@@ -187,10 +197,8 @@ def _cluster_state(
     if master.status and master.status["state"] != "running":
         return master.status["state"], master.status["reason"]
     if troubled := [host for host in hosts if host.state != "up"]:
-        state: ClusterState = (
-            "degraded" if len(troubled) < len(hosts) or master.agent == "frozen" else "unknown"
-        )
-        return state, f"{troubled[0].host} is {troubled[0].state}"
+        cause = about_master if about_master in troubled else troubled[0]
+        return "degraded", f"{cause.host} is {cause.state}"
     if master.status and not master.status["activity"]:
         return "degraded", "the scheduler does not answer"
     if missing := [worker for worker in workers if worker.state not in ("running", "stopped")]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import HostError, LoginError, Problem, StopError
@@ -13,10 +13,11 @@ from ..options import Options
 from ..plan.devices import describe
 from . import record as records
 from .bootstrap import Recipe
-from .fleet import LOGIN_TIMEOUT, Fleet, each, problems_of
+from .fleet import LOGIN_TIMEOUT, Fleet, attended, each, problems_of
 from .link import Link
 from .record import HostRecord, Record, name_flag
 from .reporter import Reporter
+from .status import ask_host
 
 _MARGIN = 70  # The host's own deadlines for teardown, TERM and KILL add up to less.
 
@@ -44,8 +45,18 @@ async def stop_host(
     """`runs` of None means every run of that name. With `whole`, the agent tells the others."""
     what = {"name": name, "runs": runs, "log_directory": log_directory}
     how = {"reason": reason, "grace": grace, "whole": whole}
-    stopped: Stopped = await link.call("stop", grace + _MARGIN, **what, **how)
+    stopped: Stopped = await attended(link, link.call("stop", grace + _MARGIN, **what, **how))
     return stopped
+
+
+async def dismiss(
+    links: Mapping[str, Link], name: str, run: str, labels: Iterable[str], reason: str
+) -> set[str]:
+    """Stop this run's agents on those hosts. Returns the ones that are verifiably clean."""
+    stopped, _ = await each(
+        {label: stop_host(links[label], name, [run], reason) for label in labels if label in links}
+    )
+    return {label for label, outcome in stopped.items() if not outcome["survivors"]}
 
 
 def survivor_problems(stopped: Mapping[str, Stopped]) -> list[Problem]:
@@ -119,7 +130,9 @@ async def stop(
         problems = survivor_problems(stopped)
     if problems:
         again = f"gpulaunch stop{name_flag(name)}"
-        fix = f"`{again}` tries them again; `{again} --forget` gives up on them" if record else ""
+        fix = f"`{again}` tries them again; `{again} --forget` gives up on them"
+        if any(problem.where not in recorded for problem in problems):
+            fix = "the same command again, once they are back"
         raise StopError(
             *problems, Problem("", f"cluster {name!r} may still run on those hosts", fix)
         )
@@ -146,10 +159,11 @@ async def _drain(fleet: Fleet, record: Record | None, reporter: Reporter) -> Non
         return
     reporter.progress("Waiting for submitted work", 0, 1)
     try:
-        await fleet.ask(record, record.master, "ask_scheduler", None, question="drain")
+        await fleet.ask_scheduler(record, "drain")
     except HostError as error:
-        link = await fleet.link(record.master)
-        answer = await link.call("status", name=record.name, run=record.run, log_directory=None)
-        if answer["agent"] == "up" and answer["status"]["state"] == "running":
-            raise StopError(*error.problems) from None
+        answer = await ask_host(fleet, record, record.master)
+        is_running = answer.agent == "up" and answer.status and answer.status["state"] == "running"
+        if is_running or answer.agent == "unreachable":
+            what = "nothing was stopped, since work may be unfinished"
+            raise StopError(*error.problems, Problem("--drain", what)) from None
     reporter.progress("Waiting for submitted work", 1, 1)

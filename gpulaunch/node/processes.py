@@ -33,6 +33,11 @@ class Run(NamedTuple):
     name: str
     id: str
 
+    @classmethod
+    def current(cls) -> Run:
+        """The one that this process is marked with."""
+        return cls(*os.environ[MARKER].split("/")[:2])
+
     @property
     def marker(self) -> str:
         return f"{self.name}/{self.id}/{machine()}"
@@ -69,6 +74,12 @@ def is_alive(pid: int, started: int) -> bool:
 def resident_memory(pid: int) -> int | None:
     fields = read_text(f"/proc/{pid}/statm").split()
     return int(fields[1]) * _PAGE if fields else None
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, in any cgroup."""
+    counters = read_text("/proc/vmstat").split()
+    return int(counters[counters.index("oom_kill") + 1]) if "oom_kill" in counters else 0
 
 
 def pids() -> list[int]:

@@ -21,10 +21,13 @@ from .schema import PROTOCOL
 
 BASES = ("/tmp", "/var/tmp", "/dev/shm")
 PREFIX = "gpulaunch-"
+REPAIR_INTERVAL = 2
+"""Seconds within which an agent restores what a cleaner has taken."""
 
 PACKAGE = "_gpulaunch_node"
 SOCKET = "agent.sock"
 MANIFEST = "manifest.json"
+EPITAPH = "epitaph"
 CA = "ca.pem"
 KEY = "member.pem"
 CLIENT_ENV = "client.env"
@@ -37,6 +40,7 @@ class Manifest(TypedDict):
     name: str
     run: str
     machine: str
+    hostname: str
     pid: int
     started: int
     claimed: bool
@@ -59,6 +63,7 @@ def new_manifest(run: Run) -> Manifest:
         name=run.name,
         run=run.id,
         machine=processes.machine(),
+        hostname=os.uname().nodename,
         pid=me.pid,
         started=me.started,
         claimed=False,
@@ -85,13 +90,16 @@ def is_private(path: Path) -> bool:
     return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o077
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Replace a file in one step, readable by its owner alone."""
+def write_private(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """Replace a file in one step, readable by its owner alone. `durable`: even in a power cut."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -104,17 +112,22 @@ def write_files(directory: Path, files: Mapping[str, bytes]) -> None:
 
 def find(name: str) -> Iterator[tuple[Path, Manifest]]:
     """This machine's runs of that name, and those from before a reboot."""
-    boot = processes.machine().partition(":")[0]
     for base in BASES:
         for path in Path(base).glob(PREFIX + "*"):
             if not is_private(path):
                 continue
             with suppress(OSError, ValueError, KeyError, TypeError):
                 manifest: Manifest = json.loads((path / MANIFEST).read_bytes())
-                # Containers may share /tmp: the same boot in another namespace is another host.
-                here = manifest["machine"] == processes.machine()
-                if manifest["name"] == name and (here or not manifest["machine"].startswith(boot)):
+                if manifest["name"] == name and _was_made_here(manifest):
                     yield path, manifest
+
+
+def _was_made_here(manifest: Manifest) -> bool:
+    """Containers, and hosts without a disk, may share /tmp."""
+    boot = processes.machine().partition(":")[0]
+    if manifest["machine"].startswith(boot):
+        return manifest["machine"] == processes.machine()
+    return manifest["hostname"] == os.uname().nodename
 
 
 def locate(run: Run) -> tuple[Path, Manifest] | None:
@@ -127,7 +140,7 @@ def has_agent(manifest: Manifest) -> bool:
 
 
 def remove(path: Path, manifest: Manifest) -> None:
-    """Delete what a run made; the manifest last, so that an interrupted removal can be redone."""
+    """Delete what a run made; scratch first, since only the manifest says where that is."""
     if manifest["scratch"]:
         remove_tree(Path(manifest["scratch"]))
     remove_tree(path)

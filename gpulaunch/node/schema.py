@@ -80,6 +80,8 @@ class ProcessStatus(TypedDict):
     pid: int | None
     restarts: int
     reason: str | None
+    last_end: str | None
+    """Why it was last restarted."""
     last_lines: list[str]
     memory: int | None
     memory_limit: int | None

@@ -13,7 +13,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from .. import processes
+from ..processes import Run
 from .lifecycle import Agent
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -26,10 +26,9 @@ def run_agent(directory: Path, starter: socket.socket) -> None:
         with suppress(OSError, ValueError):
             hard = resource.getrlimit(limit)[1]
             resource.setrlimit(limit, (hard, hard))
-    name, run_id, _ = os.environ[processes.MARKER].split("/")
 
     async def serve() -> None:
-        agent = Agent(processes.Run(name, run_id), directory)
+        agent = Agent(Run.current(), directory)
         # Until here an error could reach the user. From here on, the login must be free to end.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         await agent.serve(starter)

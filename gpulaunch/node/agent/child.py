@@ -15,6 +15,7 @@ from ..rpc import Handlers, Peer, exposed
 from ..schema import Context, Departure, ProcessSpec
 from ..waiting import background, first, settle
 from .launcher import Launcher
+from .template import Template
 
 CLOSE_TIMEOUT = 10
 """Seconds that a process has for its teardown."""
@@ -38,8 +39,10 @@ class Child:
         self.killed_for: str | None = None
         self._launcher, self._spec, self._context, self._log = launcher, spec, context, log
         self._leader: int | None = None
+        self._template: Template | None = None
         self._greeted: asyncio.Future[None] = loop.create_future()
         self._called_off: asyncio.Future[None] = loop.create_future()
+        self._oom_kills = processes.oom_kills()
         own = exposed(self._hello, self._registered, self._goodbye)
         self.ended = background(self._live({**own, **(handlers or {})}))
 
@@ -51,7 +54,14 @@ class Child:
         return processes.resident_memory(self.pid) if self.pid and not self.ended.done() else None
 
     def describe_end(self) -> str:
-        return self.killed_for or processes.describe_exit(self.ended.result())
+        status = self.ended.result()
+        if self.killed_for:
+            return self.killed_for
+        if status == -signal.SIGKILL and processes.oom_kills() > self._oom_kills:
+            return "was killed by SIGKILL, probably by the kernel for lack of memory"
+        if status == 0 and "reason" in self.farewell:
+            return f"closed itself ({self.farewell['reason']})"
+        return processes.describe_exit(status)
 
     def last_lines(self) -> list[str]:
         """Why it failed. If it never spoke, the template's words tell."""
@@ -61,7 +71,7 @@ class Child:
     async def come_up(self, timeout: float) -> bool:
         if not await first(self.ready, self.ended, timeout=timeout):
             if self.pid is None and not self._spec["spawn"]:
-                self._launcher.discard_template()
+                self._launcher.discard_template(f"was not ready within {timeout:g} s")
             self.kill(f"was not ready within {timeout:g} s")
         return self.is_ready
 
@@ -96,19 +106,10 @@ class Child:
                 os.killpg(self._leader, signal.SIGKILL)
 
     async def _live(self, handlers: Handlers) -> int | None:
-        ours, theirs = socket.socketpair()
-        peer = self.peer = await Peer.over_socket(ours, handlers)
-        background(peer.beat())
         try:
-            with theirs:
-                if self._called_off.done():
-                    return None
-                if self._spec["spawn"]:
-                    self._leader = self._launcher.spawn(self._spec, theirs, self._log)
-                else:
-                    self._launcher.fork(theirs, self._log)
-            if not self._leader:
-                await first(self._greeted, peer.closed, self._called_off)
+            await self._be_born(handlers)
+            if not self._leader and await self._template_let_down():
+                await self._be_born(handlers)
             if not self._leader:
                 return None
             status = await self._launcher.exit_of(self._leader)
@@ -118,7 +119,29 @@ class Child:
             self.killed_for = f"could not be started: {error}"
             return None
         finally:
-            peer.close()
+            if self.peer:
+                self.peer.close()
+
+    async def _be_born(self, handlers: Handlers) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            peer = self.peer = await Peer.over_socket(ours, handlers)
+            background(peer.beat())
+            if self._called_off.done():
+                return
+            if self._spec["spawn"]:
+                self._leader = self._launcher.spawn(self._spec, theirs, self._log)
+                return
+            self._template = self._launcher.template()
+            self._template.fork(theirs, self._log)
+        await self._template.insist(self._greeted, peer.closed, self._called_off)
+
+    async def _template_let_down(self) -> bool:
+        """A template that was sound until it died or froze is no failure of this process."""
+        if not self._template or self._called_off.done():
+            return False
+        await first(self._template.ended, timeout=1)
+        return self._template.ready.done() and self._template.ready.result()
 
     def _hello(self, pid: int) -> dict[str, Any] | None:
         if self._called_off.done():

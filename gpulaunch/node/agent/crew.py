@@ -38,6 +38,8 @@ class Supervised:
         self.state: ProcessState = "starting"
         self.reason: str | None = None
         self.restarts = 0
+        self.last_end: str | None = None
+        """Why it was last restarted."""
         self.child: Child | None = None
         self.findings = Findings() if spec["wrapper"] else None
         if self.findings:
@@ -45,6 +47,8 @@ class Supervised:
 
     def enter(self, state: ProcessState, reason: str | None = None, *, alarm: bool = False) -> None:
         self.state, self.reason = state, reason
+        if state == "restarting":
+            self.last_end = reason
         because = f" {reason} and" if reason else ""
         verb = "has" if state in ("failed", "stopped") else "is"
         self.log.event(f"{self.spec['name']}{because} {verb} {state}", alarm=alarm)
@@ -60,6 +64,7 @@ class Supervised:
             pid=living.pid if living else None,
             restarts=self.restarts,
             reason=self.reason,
+            last_end=self.last_end,
             last_lines=child.last_lines() if child and troubled else [],
             memory=living.memory() if living else None,
             memory_limit=self.spec["keywords"].get("memory_limit") or None,
@@ -101,10 +106,10 @@ class Crew:
             elif not self._closed:
                 background(child.expect_end(CLOSE_TIMEOUT))
 
-    async def restart(self, names: Iterable[str]) -> None:
+    async def restart(self, names: Iterable[str], reason: str = "was asked to restart") -> None:
         async def restart_one(worker: Supervised) -> None:
             self._tasks[worker.spec["name"]].cancel()
-            worker.enter("restarting", "was asked to restart")
+            worker.enter("restarting", reason)
             if worker.child:
                 await worker.child.close(0)
             if not self._closed:
@@ -142,7 +147,7 @@ class Crew:
                 return worker.enter("stopped", "was retired")
             if why == "restart":
                 worker.enter("restarting", "was asked to restart")
-            elif outages != self._outages:
+            elif outages != self._outages and self._may_be_victim_of_outage(child):
                 worker.enter("restarting", f"{end} after losing the scheduler", alarm=True)
             elif not has_run:
                 return worker.enter("failed", end, alarm=True)
@@ -154,10 +159,15 @@ class Crew:
                 crashes += 1
             worker.restarts += 1
 
+    def _may_be_victim_of_outage(self, child: Child) -> bool:
+        """Else it ran well after the outage, and crashed for reasons of its own."""
+        crashed = child.is_ready and not (child.farewell or child.killed_for)
+        return not (crashed and self.linked.is_set())
+
     async def _departure_of(self, worker: Supervised, child: Child) -> Departure:
         """A clean exit looks the same whatever its cause; only the scheduler can tell."""
         if child.farewell and not child.departure.done():
-            worker.state = "restarting"
+            worker.state, worker.reason = "restarting", child.describe_end()
             await self.linked.wait()
             await first(child.departure, timeout=_VERDICT_TIMEOUT)
         why = child.departure.result() if child.departure.done() else "gone"
@@ -171,5 +181,6 @@ class Crew:
             for worker in self.workers.values():
                 if worker.child and worker.child.is_ready:
                     limit = worker.child.ready.result()["terminate_at"]
-                    if limit and (worker.child.memory() or 0) > limit:
-                        worker.child.kill(f"went past memory.terminate ({limit / 2**20:,.0f} MiB)")
+                    if limit and (used := worker.child.memory() or 0) > limit:
+                        sizes = f"{used / 2**20:,.0f} MiB of {limit / 2**20:,.0f} MiB"
+                        worker.child.kill(f"went past memory.terminate ({sizes})")

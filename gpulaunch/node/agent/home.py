@@ -9,7 +9,7 @@ import json
 import os
 import random
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from .. import rundir
 from ..processes import Run
 from ..rpc import Handlers, Peer, Refusal
 
-_CHECK_INTERVAL = 2
 _CHECKS_PER_TOUCH = 1800
 
 
@@ -46,6 +45,8 @@ class Home:
 
     async def claim(self) -> None:
         """Become the one cluster of this name here. Two that claim at once both step back."""
+        if self.manifest["claimed"]:
+            return
         for _ in range(8):
             self._write_manifest(claimed=True)
             if not any(
@@ -81,18 +82,19 @@ class Home:
 
         self._server = await asyncio.start_unix_server(accept, self.path / rundir.SOCKET)
 
-    async def keep(self, handlers: Handlers) -> None:
+    async def keep(self, handlers: Handlers, moved: Callable[[Path], None]) -> None:
         """Keep files young for cleaners that go by age, and restore what one took anyway."""
         for check in itertools.count(1):
-            await asyncio.sleep(_CHECK_INTERVAL)
+            await asyncio.sleep(rundir.REPAIR_INTERVAL)
+            path = self.path
             with suppress(OSError, Refusal):
-                needed = (rundir.SOCKET, rundir.MANIFEST, rundir.KEY, "__main__.py")
-                whole = all((self.path / name).exists() for name in needed)
-                if not (whole and rundir.is_private(self.path)):
+                needed = (rundir.SOCKET, rundir.MANIFEST, *self._essentials)
+                if not (rundir.is_private(path) and all((path / n).exists() for n in needed)):
                     await self._repair(handlers)
                 if check % _CHECKS_PER_TOUCH == 0:
-                    for path in (self.path, *self.path.rglob("*"), self.scratch()):
-                        os.utime(path)
+                    await asyncio.to_thread(_touch, self.path, self.scratch())
+            if self.path != path:
+                moved(path)
 
     def scratch(self) -> Path:
         """The workers' directory, made again if it was cleaned away."""
@@ -128,3 +130,10 @@ class Home:
             for path in self.path.glob(pattern)
             if path.is_file() and "__pycache__" not in path.parts
         }
+
+
+def _touch(*directories: Path) -> None:
+    for directory in directories:
+        for path in (directory, *directory.rglob("*")):
+            with suppress(OSError):
+                os.utime(path, follow_symlinks=False)

@@ -189,9 +189,10 @@ class Uplink:
             with suppress(OSError, asyncio.TimeoutError):
                 try:
                     return await asyncio.wait_for(self._join(), _SILENCE)
-                except (ConnectionRefusedError, ssl.SSLCertVerificationError):
-                    # After silence, a refusal may be a firewall's. After a goodbye, it is final.
-                    if was_closed:
+                except (ConnectionRefusedError, ssl.SSLCertVerificationError) as error:
+                    # After silence, a refusal may be a firewall's. After a goodbye it is final,
+                    # and so is another cluster in the master's place.
+                    if was_closed or isinstance(error, ssl.SSLError):
                         reason = "the master's agent is gone"
                         break
             await asyncio.sleep(0.5)

@@ -16,8 +16,9 @@ from .. import rundir
 from ..logs.writer import Log
 from ..processes import describe_exit
 from ..schema import ProcessSpec, Warmup
-from ..waiting import background, first, settle
+from ..waiting import background, settle
 from .home import Home
+from .template import Template
 
 _UNCLAIMED_KEPT = 256
 
@@ -30,11 +31,11 @@ class Launcher:
         self._env = {**warmup["defaults"], **os.environ, **warmup["env"]}
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._unclaimed: dict[int, int] = {}
-        self._template: tuple[int, socket.socket] | None = None
+        self._template: Template | None = None
         self._closed = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         if warmup["imports"] is not None:
-            self._start_template()
+            self.template()
 
     def exit_of(self, pid: int) -> asyncio.Future[int]:
         """A child's exit status. A forked one may have ended before we learnt its pid."""
@@ -45,11 +46,11 @@ class Launcher:
             self._exits[pid] = future
         return future
 
-    def fork(self, lifeline: socket.socket, output: Log) -> None:
-        """The child says hello on its lifeline, or that closes. A new template queues requests."""
-        _, requests = self._template or self._start_template()
-        with suppress(OSError):
-            socket.send_fds(requests, [b"fork"], [lifeline.fileno(), output.fd])
+    def template(self) -> Template:
+        """The standing one, or else a new one."""
+        if not self._template or self._template.ended.done() or self._template.killed_for:
+            self._template = self._start_template()
+        return self._template
 
     def spawn(self, spec: ProcessSpec, lifeline: socket.socket, output: Log) -> int:
         command = [*spec["wrapper"], *self._own_command(spec["role"], lifeline)]
@@ -86,47 +87,42 @@ class Launcher:
             env[key] = f"{front}:{env[key]}" if env.get(key) else front
         return env
 
-    def discard_template(self) -> None:
+    def discard_template(self, reason: str) -> None:
         if self._template:
-            os.kill(self._template[0], signal.SIGKILL)
+            self._template.kill(reason)
 
     def close(self) -> None:
         self._closed = True
-        self.discard_template()
+        self.discard_template("is no longer needed")
 
     def _own_command(self, role: str, connection: socket.socket) -> list[str]:
         # -u also unbuffers C's stdio, so that nothing is lost in a crash.
         name = self._home.manifest["name"]
         return [sys.executable, "-u", str(self._home.path), role, name, str(connection.fileno())]
 
-    def _start_template(self) -> tuple[int, socket.socket]:
+    def _start_template(self) -> Template:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             env = self._env | self._warmup["worker_env"]
             pid = self.execute(self._own_command("template", theirs), env, "/", self.log, theirs)
             ours.send(json.dumps(self._warmup["imports"]).encode())
-        ours.setblocking(False)
-        self._template = pid, ours
-        background(self._replace_when_dead(self.exit_of(pid), ours))
-        return self._template
+        template = Template(pid, ours, self.exit_of(pid))
+        background(self._replace_when_dead(template))
+        return template
 
-    async def _replace_when_dead(self, ended: asyncio.Future[int], requests: socket.socket) -> None:
-        ready = background(asyncio.get_running_loop().sock_recv(requests, 16))
-        await first(ended)
-        await first(ready)
-        requests.close()
+    async def _replace_when_dead(self, template: Template) -> None:
+        await template.finish()
         if not self._closed:
-            self.log.event(f"the template {describe_exit(ended.result())}", alarm=True)
+            end = template.killed_for or describe_exit(template.ended.result())
+            self.log.event(f"the template {end}", alarm=True)
             # One that never got ready would only fail again; the next fork will try.
-            if not ready.exception() and ready.result() and not self._template:
-                self._start_template()
+            if template.ready.result():
+                self.template()
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = reaped[0], os.waitstatus_to_exitcode(reaped[1])
-                if self._template and pid == self._template[0]:
-                    self._template = None
                 if pid in self._exits:
                     settle(self._exits.pop(pid), status)
                 else:

@@ -1,4 +1,4 @@
-"""An agent from warming up to its last words, and the calls that it answers on the way."""
+"""An agent from warming up to its last words."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import os
 import signal
 import socket
 import traceback
-from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,13 +28,15 @@ from ..schema import (
     Warmup,
 )
 from ..waiting import background, first, settle
+from .calls import Calls
 from .child import CLOSE_TIMEOUT, Child
 from .crew import Crew, Supervised
+from .deadline import Deadline
 from .home import Home
 from .hub import Hub, Uplink
 from .launcher import Launcher
 
-_WARM_TIMEOUT = 3600  # The user may be thinking over a question.
+_START_MARGIN = 5  # A controller that is still there should be the one to say what was late.
 _TERM_PATIENCE = 2
 
 
@@ -49,17 +50,19 @@ class Agent:
         self.crew = Crew((), self._start_child, 0)
         self.scheduler: Supervised | None = None
         self.endpoints: Endpoints | None = None
-        self._launcher: Launcher | None = None
+        self.launcher: Launcher | None = None
+        self.changed = asyncio.Event()
         self._link: Hub | Uplink | None = None
         self._scheduler_address: str | None = None
-        self._charter: dict[str, Any] = {}
-        self._commands = 0
         self._tethered = True
-        self._changed = asyncio.Event()
-        self._deadline: asyncio.TimerHandle | None = None
+        self._deadline = Deadline(lambda reason: self.begin_stop(reason, 0))
         self._chores: list[asyncio.Task[None]] = []
         self._stopping: asyncio.Future[tuple[float, bool]] = asyncio.Future()
         self._quiet: asyncio.Future[None] = asyncio.Future()
+
+    @property
+    def is_ending(self) -> bool:
+        return self._stopping.done()
 
     async def serve(self, starter: socket.socket) -> None:
         """Answer until the cluster is over and nothing of it is left here."""
@@ -67,15 +70,12 @@ class Agent:
         loop.set_exception_handler(self._log_bug)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self.begin_stop, f"the agent got {number.name}", 0)
-        self._handlers = exposed(
-            *(self.warm, self.assign, self.progress, self.commit, self.renew, self.status),
-            *(self.ask_scheduler, self.restart, self.charter, self.amend),
-            *(self.snapshot, self.surroundings, self.detach, self.stop),
-        )
+        starting = exposed(self.warm, self.hold_on, self.home.claim, self.assign, self.commit)
+        later = exposed(self.renew, self.snapshot, self.stop)
+        self._handlers = {**starting, **later, **Calls(self).handlers()}
         await self.home.listen(self._handlers)
         peer = await Peer.over_socket(starter, self._handlers)
         peer.closed.add_done_callback(self._starter_left)
-        self._set_deadline(_WARM_TIMEOUT, "the start was never finished")
         try:
             await self._close_down(*await self._stopping)
         finally:
@@ -84,14 +84,20 @@ class Agent:
 
     # Starting
 
-    def warm(self, warmup: Warmup) -> None:
-        self._launcher = Launcher(self.home, self.log, warmup)
+    def warm(self, warmup: Warmup, timeout: float) -> None:
+        self.hold_on(timeout + _START_MARGIN)
+        self.launcher = Launcher(self.home, self.log, warmup)
+
+    def hold_on(self, seconds: float) -> None:
+        """Give the start at least this much longer."""
+        if self.state == "starting":
+            self._deadline.set(max(seconds, self._deadline.left), "the start timed out")
 
     async def assign(self, assignment: Assignment, files: dict[str, bytes]) -> int:
         """Start this host's part. Returns the hub's port."""
         await self.home.claim()
-        self._assignment = assignment
-        self._set_deadline(assignment["start_timeout"] + CLOSE_TIMEOUT, "the start timed out")
+        self._refuse_if_ending()
+        self.assignment = assignment
         self.home.store(files)
         self.home.make_scratch(assignment["local_directory"], assignment["host"])
         logs = Path(assignment["log_directory"])
@@ -99,7 +105,7 @@ class Agent:
         (logs / FINAL_STATUS).unlink(missing_ok=True)
         self.log.file_in(logs)
         self.log.event(f"the agent started, pid {os.getpid()}")
-        self._chores.append(background(self.home.keep(self._handlers)))
+        self._chores.append(background(self.home.keep(self._handlers, self._moved_from)))
 
         def supervised(spec: ProcessSpec) -> Supervised:
             return Supervised(spec, Log(spec["log"], logs), self._announce_change)
@@ -113,78 +119,19 @@ class Agent:
             self._chores.append(background(self._keep_scheduler(self.scheduler, self._link)))
         return port
 
-    async def progress(self, only: list[str] | None) -> AsyncGenerator[AgentStatus, None]:
-        """The status at every change, until none of these workers, or of all, is on its way up."""
-        workers = [
-            self.crew.workers[name] for name in (self.crew.workers if only is None else only)
-        ]
-        everyone = [*workers, *filter(None, [self.scheduler])]
-        seen = None
-        while True:
-            states = [self.state, *(each.state for each in everyone)]
-            if states != seen:
-                seen = states
-                yield self.snapshot() | {"workers": [worker.status() for worker in workers]}
-            elif self._stopping.done() or not {"starting", "restarting"} & set(states[1:]):
-                return
-            else:
-                await self._changed.wait()
-
     def commit(self, lease: float | None, tethered: bool, files: dict[str, bytes]) -> None:
         """The start has succeeded: from now on, outlive its connection."""
-        if self._stopping.done():
-            raise Refusal(f"the cluster is stopping: {self.reason}")
+        self._refuse_if_ending()
         self.home.store(files)
         self.state, self._tethered = "running", tethered
         self.renew(lease)
 
     def renew(self, lease: float | None) -> None:
-        self._set_deadline(lease, "its lease ran out")
+        self._deadline.set(lease, "its lease ran out")
 
-    # Running
-
-    async def status(self) -> AgentStatus:
-        status = self.snapshot()
-        with suppress(Refusal, ConnectionError, asyncio.TimeoutError):
-            status["activity"] = await asyncio.wait_for(self.ask_scheduler("activity"), 3)
-        return status
-
-    async def ask_scheduler(self, question: str, **arguments: Any) -> Any:
-        child = self.scheduler.child if self.scheduler else None
-        if not (child and child.peer and child.is_ready):
-            raise Refusal("the scheduler is not running")
-        return await child.peer.call(question, **arguments)
-
-    async def restart(self, names: list[str], uploads: dict[str, bytes] | None) -> None:
-        if uploads is not None:
-            self.home.replace_uploads(uploads)
-        if self.scheduler:
-            await self.ask_scheduler("forget_user_code")
-        await asyncio.shield(background(self.crew.restart(names)))
-
-    def charter(self) -> dict[str, Any]:
-        """What a host that joins later needs. It holds secrets, so it is kept in memory only."""
-        return {"charter": self._charter, "files": self.home.user_files()}
-
-    def amend(self, charter: dict[str, Any]) -> None:
-        self._charter |= charter
-
-    def surroundings(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
-        """The environment and directory for a user's command."""
-        assert self._launcher
-        return self._launcher.command_env(env), self._assignment["workdir"]
-
-    def detach(self, command: list[str], env: dict[str, str]) -> dict[str, Any]:
-        """Run a user's command until it ends or the cluster does."""
-        assert self._launcher
-        log = Log(f"exec-{self._commands}", self.log.directory)
-        self._commands += 1
-        pid = self._launcher.execute(command, *self.surroundings(env), log)
-        log.event(f"{command[0]} started, pid {pid}")
-        self._launcher.exit_of(pid).add_done_callback(
-            lambda ended: log.event(f"{command[0]} {processes.describe_exit(ended.result())}")
-        )
-        return {"pid": pid, "log": log.source}
+    def _refuse_if_ending(self) -> None:
+        if self.is_ending:
+            raise Refusal(f"stopped, because {self.reason}")
 
     # News from the hub
 
@@ -207,14 +154,14 @@ class Agent:
         """Stop this host, or the whole cluster. Returns once the workers have closed."""
         if whole and isinstance(self._link, Uplink):
             self._link.spread_stop(reason, grace, False)
-        if self._stopping.done() and grace < self._stopping.result()[0]:
+        if self.is_ending and grace < self._stopping.result()[0]:
             background(self.crew.close(grace))
         self.begin_stop(reason, grace)
         await first(self._quiet)
         return self.snapshot()
 
     def begin_stop(self, reason: str, grace: float, failed: bool = False) -> None:
-        if not self._stopping.done():
+        if not self.is_ending:
             self._stopping.set_result((grace, failed))
             self.state, self.reason = "stopping", reason
             self.log.event(f"stopping: {reason}", alarm=failed)
@@ -225,8 +172,8 @@ class Agent:
     async def _close_down(self, grace: float, failed: bool) -> None:
         for chore in self._chores:
             chore.cancel()
-        if self._launcher:
-            self._launcher.close()
+        if self.launcher:
+            self.launcher.close()
         await self.crew.close(grace)
         if self._link:
             await self._link.part(grace + CLOSE_TIMEOUT)
@@ -244,41 +191,44 @@ class Agent:
         if self._tethered:
             self.begin_stop("the command that started it is gone", 0)
 
-    def _set_deadline(self, seconds: float | None, reason: str) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        if seconds is not None:
-            loop = asyncio.get_running_loop()
-            self._deadline = loop.call_later(seconds, self.begin_stop, reason, 0)
-
     # Behind the scenes
 
     def _start_child(self, spec: ProcessSpec, log: Log, handlers: Handlers | None = None) -> Child:
-        assert self._launcher
+        assert self.launcher
         context = Context(
             directory=str(self.home.path),
             scratch=str(self.home.scratch()),
-            workdir=self._assignment["workdir"],
+            workdir=self.assignment["workdir"],
             scheduler=self._scheduler_address,
-            silence_timeout=self._assignment["silence_timeout"],
+            silence_timeout=self.assignment["silence_timeout"],
         )
-        return Child(self._launcher, spec, context, log, handlers)
+        return Child(self.launcher, spec, context, log, handlers)
 
     async def _keep_scheduler(self, scheduler: Supervised, hub: Hub) -> None:
         """A scheduler holds all state, so it is never restarted: its end is the cluster's."""
         handlers = exposed(hub.arrived, hub.departed, self.begin_stop)
         child = scheduler.child = self._start_child(scheduler.spec, scheduler.log, handlers)
-        if await child.come_up(self._assignment["start_timeout"]) and child.peer:
+        if await child.come_up(self.assignment["start_timeout"]) and child.peer:
             self.endpoints = child.ready.result()["endpoints"]
             assert self.endpoints
             hub.scheduler_at(self.endpoints["scheduler"])
             scheduler.enter("running")
-            patience = self._assignment["silence_timeout"]
+            patience = self.assignment["silence_timeout"]
             await first(child.ended, child.peer.silence(patience))
             child.kill(f"was frozen for {patience:g} s")
         await first(child.ended)
         scheduler.enter("failed", child.describe_end(), alarm=True)
         self.begin_stop(f"the scheduler {child.describe_end()}", 0, failed=True)
+
+    def _moved_from(self, old: Path) -> None:
+        """Nothing may go on importing from a path that is now someone else's."""
+        assert self.launcher
+        self.log.event(f"{old} was replaced by someone; now using {self.home.path}", alarm=True)
+        self.launcher.discard_template("lost its directory")
+        running = [name for name, w in self.crew.workers.items() if w.state == "running"]
+        background(self.crew.restart(running, "lost its directory"))
+        if self.scheduler and self.scheduler.child and self.scheduler.child.peer:
+            self.scheduler.child.peer.notify("move_house", old=str(old), new=str(self.home.path))
 
     def snapshot(self) -> AgentStatus:
         everyone = [*self.crew.workers.values(), *filter(None, [self.scheduler])]
@@ -297,8 +247,8 @@ class Agent:
         )
 
     def _announce_change(self) -> None:
-        self._changed.set()
-        self._changed.clear()
+        self.changed.set()
+        self.changed.clear()
 
     def _log_bug(self, _: object, context: dict[str, Any]) -> None:
         error = context.get("exception")

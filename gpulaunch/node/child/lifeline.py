@@ -1,4 +1,4 @@
-"""No process stays behind on a GPU once its agent is dead or frozen."""
+"""A child's tie to its agent: none stays behind on a GPU once that is dead or frozen."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 from typing import NoReturn
 
-from .. import processes
+from .. import processes, rundir
 from ..rpc import HEARTBEAT, Peer
 
 
-def abandon_host() -> NoReturn:
+def abandon_host(why: str = "was killed") -> NoReturn:
     """End all of this run here, and then ourselves. Whichever child notices first does it."""
-    name, run_id, _ = os.environ[processes.MARKER].split("/")
-    processes.sweep(processes.Run(name, run_id), patience=0)
+    run = processes.Run.current()
+    with suppress(OSError):
+        if found := rundir.locate(run):
+            with open(found[0] / rundir.EPITAPH, "x") as file:
+                file.write(why)
+    processes.sweep(run, patience=0)
     os.kill(os.getpid(), signal.SIGKILL)
     raise AssertionError
 
@@ -33,9 +38,17 @@ def hold(agent: Peer, connection: socket.socket, patience: float) -> None:
             time.sleep(1)
             events = sum(event for _, event in waiting.poll(0))
             if events & ~select.POLLIN or agent.closed.done():
-                break
+                abandon_host()
             # Unread heartbeats mean that we are busy, not that the agent is.
             quiet, heard = (0 if events or heard != agent.heard else quiet + 1), agent.heard
-        abandon_host()
+        abandon_host(f"was frozen for {patience:g} s")
 
     threading.Thread(target=watch, name="gpulaunch-lifeline", daemon=True).start()
+    os.register_at_fork(after_in_child=_restore_signals)
+
+
+def _restore_signals() -> None:
+    """Or the TERM that ends a task's process pool would be ignored there, and reach our loop."""
+    signal.set_wakeup_fd(-1)
+    if getattr(signal.getsignal(signal.SIGTERM), "__module__", "").startswith("asyncio"):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -12,11 +12,12 @@ from typing import Any
 
 from distributed import Scheduler
 from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.scheduler import WorkerState
 
 from .. import rundir
 from ..rpc import Peer, Refusal, exposed
 from ..schema import Activity, Context, Departure
-from ..waiting import first
+from ..waiting import background, first
 
 _DEPARTURES: dict[str, Departure] = {
     "client-restart": "restart",
@@ -25,6 +26,8 @@ _DEPARTURES: dict[str, Departure] = {
     "check-worker-ttl": "silent",
 }
 _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+_LULL = 1  # A client needs a moment to fetch its last result, or to submit the next step.
+_UNHEARD = 10
 
 
 class Liaison(SchedulerPlugin):
@@ -35,13 +38,15 @@ class Liaison(SchedulerPlugin):
         self._workers: dict[str, tuple[Any, int]] = {}
         self._add_worker = scheduler.handlers["register-worker"]
         scheduler.handlers["register-worker"] = self._admit
-        agent.handlers |= exposed(self.activity, self.drain, self.retire, self.forget_user_code)
+        agent.handlers |= exposed(self.activity, self.drain, self.retire)
+        agent.handlers |= exposed(self.forget_user_code, self.move_house)
         agent.handlers["close"] = lambda grace: scheduler.close(reason="gpulaunch-close")
 
     async def _admit(self, comm: Any, **details: Any) -> None:
         """A dead worker keeps its name for as long as its connection seems open."""
         if stale := self._scheduler.aliases.get(details["name"]):
             stream = self._scheduler.stream_comms[stale]
+            self._workers.pop(stale, None)  # Unannounced: after a reboot, its pid may be the new's.
             await self._scheduler.remove_worker(stale, stimulus_id=f"replaced-{time.time()}")
             stream.abort()
             await asyncio.sleep(0.01)  # Its handler must end before the address is used again.
@@ -83,7 +88,18 @@ class Liaison(SchedulerPlugin):
 
     async def drain(self) -> None:
         """Return once all submitted work is done."""
-        while (activity := self.activity())["running"] or activity["waiting"]:
+        while self._is_busy():
+            await self._finish_tasks()
+            await asyncio.sleep(_LULL)
+
+    def _is_busy(self) -> bool:
+        activity = self.activity()
+        arriving = self._scheduler._active_graph_updates
+        return bool(activity["running"] or activity["waiting"] or arriving)
+
+    async def _finish_tasks(self) -> None:
+        while self._is_busy():
+            activity = self.activity()
             if self._scheduler.unrunnable and not any(
                 worker.processing for worker in self._scheduler.workers.values()
             ):
@@ -110,16 +126,35 @@ class Liaison(SchedulerPlugin):
             raise Refusal("it runs actors, which cannot be moved", "release them first")
         if only_here and (not staying or size > room):
             raise Refusal(f"no other worker can take its {len(only_here)} results", fix)
-        addresses = [worker.address for worker in leaving]
-        moved = await scheduler.retire_workers(addresses, close_workers=False, remove=False)
-        if len(moved) < len(addresses):
-            for address in addresses:
-                resume = {"op": "worker-status-change", "status": "running"}
-                scheduler.worker_send(address, resume | {"stimulus_id": f"resume-{time.time()}"})
-            raise Refusal("the other workers could not take all of its results", fix)
-        for address in addresses:
+        try:
+            await self._move_results(leaving, fix)
+        except BaseException:  # Also when the command is interrupted.
+            resume = {"op": "worker-status-change", "status": "running", "stimulus_id": "resume"}
+            for worker in leaving:
+                if worker.address in scheduler.stream_comms:
+                    scheduler.worker_send(worker.address, resume)
+            raise
+        for worker in leaving:
             stimulus = f"retire-workers-{time.time()}"
-            await scheduler.remove_worker(address, expected=True, stimulus_id=stimulus)
+            await scheduler.remove_worker(worker.address, expected=True, stimulus_id=stimulus)
+
+    async def _move_results(self, leaving: set[WorkerState], fix: str) -> None:
+        scheduler = self._scheduler
+        addresses = [worker.address for worker in leaving]
+        moving = background(scheduler.retire_workers(addresses, close_workers=False, remove=False))
+        try:
+            while not await first(moving, timeout=0.5):
+                if any(time.time() - worker.last_seen > _UNHEARD for worker in leaving):
+                    what = "its workers do not answer, so their results cannot be moved"
+                    raise Refusal(what, "again once it is back, or the scheduler has given it up")
+        finally:
+            moving.cancel()
+        if len(moving.result()) < len(addresses):
+            raise Refusal("the other workers could not take all of its results", fix)
+
+    def move_house(self, old: str, new: str) -> None:
+        self._context["directory"] = new
+        sys.path[:] = [entry.replace(old, new, 1) for entry in sys.path]
 
     def forget_user_code(self) -> None:
         """Graphs are unpickled here too, so the scheduler must see edited modules as well."""

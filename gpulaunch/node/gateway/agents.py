@@ -18,10 +18,10 @@ from .. import processes, rundir
 from ..logs import FINAL_STATUS
 from ..processes import Run
 from ..rpc import Peer, Refusal
-from ..schema import AgentStatus, Predecessor, Stopped, Warmup
+from ..schema import PROTOCOL, AgentStatus, Predecessor, Stopped, Warmup
 from ..waiting import until
 
-_ANSWER_TIMEOUT = 5
+_ANSWER_TIMEOUT = 4
 _STOP_MARGIN = 25  # For teardown: the workers', the other hosts' and the scheduler's.
 _TERM_PATIENCE = 2
 _SILENT = (Refusal, OSError, asyncio.TimeoutError)
@@ -34,7 +34,9 @@ class Agents:
         self._launched: list[subprocess.Popen[bytes]] = []
         self._tethered = False
 
-    async def launch(self, name: str, run: str, warmup: Warmup, tethered: bool) -> None:
+    async def launch(
+        self, name: str, run: str, warmup: Warmup, tethered: bool, timeout: float = 120
+    ) -> None:
         """Start an agent, detached. Until its start is committed, it ends with this gateway."""
         directory = rundir.create()
         files = {f"{rundir.PACKAGE}/{path}": text.encode() for path, text in self._sources.items()}
@@ -60,7 +62,7 @@ class Agents:
             raise
         self._tethered = tethered
         peer = self._peers[Run(name, run)] = await Peer.over_socket(ours)
-        await peer.call("warm", warmup=warmup)
+        await peer.call("warm", warmup=warmup, timeout=timeout)
 
     async def ask(self, name: str, run: str, question: str, arguments: dict[str, Any]) -> Any:
         peer = await self._connect(Run(name, run))
@@ -81,8 +83,10 @@ class Agents:
             return {"agent": "up", "status": status}
         found = rundir.locate(Run(name, run))
         if found and rundir.has_agent(found[1]):
+            _require_known_protocol(found[1])
             return {"agent": "frozen", "status": None}
-        return {"agent": "gone", "status": _last_words(log_directory)}
+        end = found and processes.read_text(str(found[0] / rundir.EPITAPH))
+        return {"agent": "gone", "status": _last_words(log_directory), "end": end}
 
     async def lost_lines(self, run: Run) -> int | None:
         """None if there is no agent."""
@@ -149,12 +153,27 @@ class Agents:
 
     async def _connect(self, run: Run) -> Peer:
         if run not in self._peers or self._peers[run].closed.done():
+            await until(lambda: not _is_under_repair(run), rundir.REPAIR_INTERVAL + 1, 0.1)
             found = rundir.locate(run)
             if not found or not rundir.has_agent(found[1]):
                 raise Refusal("the cluster is not running here", "`gpulaunch status` says more")
+            _require_known_protocol(found[1])
             streams = await asyncio.open_unix_connection(found[0] / rundir.SOCKET)
             self._peers[run] = Peer.over_streams(*streams, None)
         return self._peers[run]
+
+
+def _is_under_repair(run: Run) -> bool:
+    """Whether a cleaner has just taken the socket or the manifest of an agent that lives."""
+    if found := rundir.locate(run):
+        return rundir.has_agent(found[1]) and not (found[0] / rundir.SOCKET).exists()
+    return run in _runs_named(run.name)
+
+
+def _require_known_protocol(manifest: rundir.Manifest) -> None:
+    if manifest["protocol"] > PROTOCOL:
+        what = f"its agent is of a later gpulaunch (protocol {manifest['protocol']})"
+        raise Refusal(what, "upgrade gpulaunch; `gpulaunch stop` works all the same")
 
 
 def _runs_named(name: str) -> dict[Run, int]:

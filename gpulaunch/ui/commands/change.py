@@ -7,6 +7,7 @@ import click
 from ...control import changes
 from ...control import record as records
 from ...control.fleet import Fleet
+from ...control.lock import exclusive
 from ...control.selection import select_hosts, select_workers
 from ...errors import fold_names
 from ...hosts import parse_hosts
@@ -44,7 +45,7 @@ async def remove_command(invocation: Invocation, entries: tuple[str, ...]) -> No
     """Take hosts out of a running cluster, moving their results first."""
     options, terminal = invocation.options, invocation.terminal
     records.require(options.cluster)
-    with records.exclusive(options.cluster):
+    async with exclusive(options.cluster):
         record = records.require(options.cluster, running=True)
         hosts = select_hosts(record.members, entries, "remove")
         async with Fleet(options, terminal.prompter, record) as fleet:

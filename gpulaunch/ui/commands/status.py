@@ -139,4 +139,6 @@ def _troubles(found: Status) -> list[Problem]:
                 else ""
             )
             troubles.append(Problem(worker.name, worker.reason, fix, tuple(worker.last_lines)))
+        elif worker.last_end and found.uptime:
+            troubles.append(Problem(worker.name, f"last restart: it {worker.last_end}"))
     return troubles

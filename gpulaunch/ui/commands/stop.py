@@ -8,6 +8,7 @@ import click
 
 from ...control import record as records
 from ...control.fleet import Fleet
+from ...control.lock import overriding
 from ...control.record import DamagedRecord
 from ...control.request import read_hosts
 from ...control.stop import Outcome, stop
@@ -30,20 +31,20 @@ async def stop_command(invocation: Invocation, forget: bool) -> None:
     """
     options, terminal, name = invocation.options, invocation.terminal, invocation.options.cluster
     hostfile = read_hosts(options, terminal)
-    record, is_damaged = None, False
-    try:
-        record = records.load(name)
-    except DamagedRecord:
-        if not hostfile:
-            raise
-        is_damaged = True
-    async with Fleet(options, terminal.prompter, record) as fleet:
-        hosts = labelled(hostfile.hosts) if hostfile else {}
-        outcome = await stop(
-            fleet, record, options, terminal, more_hosts=hosts, forget_unreachable=forget
-        )
-    if is_damaged:
-        records.discard(name)
+    hosts = labelled(hostfile.hosts) if hostfile else {}
+    async with overriding(name):
+        try:
+            record = records.load(name)
+        except DamagedRecord:
+            if not hosts:
+                raise
+            record = None
+        async with Fleet(options, terminal.prompter, record) as fleet:
+            outcome = await stop(
+                fleet, record, options, terminal, more_hosts=hosts, forget_unreachable=forget
+            )
+        if hosts and not record:
+            records.discard(name)  # Its keys may still be there.
     terminal.end_progress()
     for line in describe_findings(outcome):
         print(line)

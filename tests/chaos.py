@@ -1,0 +1,322 @@
+"""Seeded faults, one a round, under a computation whose answer is known. Needs root.
+
+    .venv/bin/python tests/chaos.py --rounds 200 --seed 1
+
+The seed fixes the faults, their victims and the data; the timing is the machine's.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import random
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from faults import STRAYS, Session, commands, find, is_alive, own_files, start, status_when
+from lab import CHECKOUT, Lab, wait_until
+
+HOSTS = ("a", "b", "c")
+GPUS = 2
+WORKERS = {f"{host}-gpu{index}" for host in HOSTS for index in range(GPUS)}
+WIDTH, DEPTH = 24, 8
+SETTINGS = {"DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "10s"}
+
+# Every step needs two blocks of the layer before, so data keeps crossing between hosts. The last
+# layers are submitted only after the fault, which therefore always meets unfinished work.
+COMPUTATION = """
+import hashlib
+
+def step(left, right):
+    time.sleep(0.01)
+    return hashlib.shake_128(left + right).digest(2**14)
+
+def advance(layer, count):
+    for _ in range(count):
+        layer = client.map(step, layer, layer[1:] + layer[:1])
+    return layer
+
+def begin(seeds, count):
+    first = client.map(str.encode, seeds)
+    wait(first, 60)
+    return advance(first, count)
+
+def finish(layer, count):
+    last = advance(layer, count)
+    digest = client.submit(lambda parts: hashlib.sha256(b"".join(parts)).hexdigest(), last)
+    return digest.result(100)
+"""
+
+
+def expected(seeds):
+    layer = [seed.encode() for seed in seeds]
+    for _ in range(DEPTH):
+        pairs = zip(layer, layer[1:] + layer[:1], strict=True)
+        layer = [hashlib.shake_128(left + right).digest(2**14) for left, right in pairs]
+    return hashlib.sha256(b"".join(layer)).hexdigest()
+
+
+@dataclass
+class Figures:
+    faults: Counter = field(default_factory=Counter)
+    wrong_results: int = 0
+    processes_left: int = 0
+    files_left: int = 0
+    bystanders_harmed: int = 0
+
+    @property
+    def harm(self):
+        return {key: value for key, value in vars(self).items() if key != "faults"}
+
+
+class Bystanders:
+    """On `a` and `b`, which never reboot: a cluster, a hand-started worker, and lookalikes."""
+
+    def __init__(self, lab):
+        self._lab = lab
+        options = ("--name=other", "--arch=cpu", "--nworkers=1", "--protocol=tcp")
+        start(lab, "a,b", *options, "--scheduler-port=9786", "--agent-port=9788")
+        address = lab.status("--name=other")["scheduler"]["address"]
+        log = (lab.directory / "bystander.log").open("w")
+        with log:
+            by_hand = (sys.executable, "-m", "dask", "worker", address, "--no-nanny", "--name=hand")
+            lab["b"].popen(*by_hand, "--nthreads=1", stdout=log, stderr=log)
+        for host in "ab":
+            lab[host].popen("bash", "-c", "exec -a 'gpulaunch agent default' sleep 99999")
+        lab.client("client.wait_for_workers(3, 100)", name="other")
+        wait_until(lambda: not self._logins(), "the logins to end")
+        self.processes = {process for host in "ab" for process in lab[host].processes()}
+        self.files = {name for host in "ab" for name in own_files(lab[host])}
+
+    def count_harmed(self):
+        harmed = {process for process in self.processes if not is_alive(process)}
+        self.processes -= harmed
+        return len(harmed)
+
+    def leave(self):
+        """Returns how many of the other cluster's workers can no longer compute."""
+        answering = self._lab.client("len(client.run(lambda: 1))", name="other")
+        self._lab.gpulaunch("stop", "--name=other", "--grace=0")
+        for host in "ab":
+            self._lab[host].kill_processes()
+        return 3 - answering
+
+    def _logins(self):
+        return [p for host in "ab" for p, argv in commands(self._lab[host]).items() if "-c" in argv]
+
+
+class Chaos:
+    def __init__(self, lab, seed):
+        self.lab, self.random, self.figures = lab, random.Random(seed), Figures()
+        lab.controller.setenv(PYTHONPATH=CHECKOUT, **SETTINGS)
+        self.hosts = lab.hosts(*HOSTS, gpus=GPUS)
+        self.bystanders = Bystanders(lab)
+        self.session = None
+        self._seeds = []
+
+    def run(self, rounds, say=lambda line: None):
+        self._start()
+        deck = []
+        for number in range(rounds):
+            deck = deck or self.random.sample(DECK, len(DECK))
+            fault, begun = deck.pop(), time.monotonic()
+            self._seeds = [f"{self.random.random()}" for _ in range(WIDTH)]
+            self._begin_computing()
+            fault(self)
+            answer = self.session(f"finish(layer, {DEPTH // 2})")
+            self.session("del layer")
+            self._await_health()
+            self.figures.faults[fault.__name__] += 1
+            self.figures.wrong_results += answer != expected(self._seeds)
+            self.figures.bystanders_harmed += self.bystanders.count_harmed()
+            say(f"{number + 1:4} {fault.__name__:22} {time.monotonic() - begun:5.1f} s")
+        self._stop()
+        self.figures.bystanders_harmed += self.bystanders.count_harmed() + self.bystanders.leave()
+        return self.figures
+
+    # Faults that the cluster mends by itself
+
+    def crash_worker(self):
+        name, pid = self._any_worker()
+        self._process(name, pid).send_signal(self.random.choice([signal.SIGSEGV, signal.SIGKILL]))
+        self.session.await_replacement(name, pid)
+
+    def crash_all_of_a_host(self):
+        host = self.random.choice(HOSTS)
+        victims = {name: pid for name, pid in self.session.workers().items() if name[0] == host}
+        find(self.lab[host], "template").kill()
+        for name, pid in victims.items():
+            self._process(name, pid).kill()
+        for name, pid in victims.items():
+            self.session.await_replacement(name, pid)
+
+    def hang_worker(self):
+        name, pid = self._any_worker()
+        self._process(name, pid).suspend()
+        self.session.await_replacement(name, pid)
+
+    def pause_agent(self):
+        agent = find(self.random.choice(self.hosts), "agent")
+        agent.suspend()
+        assert self.lab.status()["state"] == "degraded"
+        agent.resume()
+
+    def partition(self):
+        with self.lab.partition(self.random.choice("bc"), self.random.choice([None, "a"])):
+            status_when(self.lab, "degraded", "status to see the partition")
+
+    def clean_tmp(self):
+        host = self.random.choice(self.hosts)
+        directory = find(host, "agent").cmdline()[-4]
+        shutil.rmtree(host.path(directory), ignore_errors=True)
+
+    def leave_strays(self):
+        self.session(f"on({self._any_worker()[0]!r}, leave_strays)")
+
+    # Faults and changes that take a command
+
+    def restart_worker(self):
+        self.lab.gpulaunch("restart", "--worker", self._any_worker()[0])
+
+    def restart_all(self):
+        self.lab.gpulaunch("restart")
+
+    def remove_and_add(self):
+        host = self.random.choice("bc")
+        self.lab.gpulaunch("remove", host)
+        self._count_left(self.lab[host])
+        self.lab.gpulaunch("add", host)
+
+    def reboot(self):
+        self.lab["c"].reboot()
+        self.lab.gpulaunch("add", "c")
+
+    def kill_agent(self):
+        host = self.lab[self.random.choice("bc")]
+        self._end_unmarked_strays(host)
+        find(host, "agent").kill()
+        self._count_left(host, files=False)
+        self.lab.gpulaunch("add", host.name)
+
+    # Faults that end the cluster; the computation is begun again on a new one
+
+    def kill_scheduler(self):
+        self.lab["a"].process(self.lab.status()["scheduler"]["pid"]).kill()
+        self._count_left(*self.hosts)
+        assert self.lab.status()["state"] == "failed"
+        self._start_again()
+
+    def stop_and_interrupt_a_start(self):
+        self._stop()
+        starting = self.lab.spawn("start", "--hosts", ",".join(HOSTS))
+        host, role = self.random.choice(self.hosts), self.random.choice(["agent", "template"])
+        wait_until(lambda: find(host, role), f"the {role} to appear")
+        starting.send_signal(self.random.choice([signal.SIGINT, signal.SIGTERM, signal.SIGKILL]))
+        starting.communicate(timeout=120)
+        if starting.returncode == 0:
+            self._stop()
+        self._count_left(*self.hosts)
+        self._start_again()
+
+    # The stage
+
+    def _start(self):
+        start(self.lab, ",".join(HOSTS))
+        self.session = Session(self.lab)
+        self.session(COMPUTATION + STRAYS)
+
+    def _start_again(self):
+        self.session.__exit__()
+        self._start()
+        self._begin_computing()
+
+    def _stop(self):
+        self.session.__exit__()
+        self.lab.gpulaunch("stop", "--grace=0")
+        self._count_left(*self.hosts)
+
+    def _begin_computing(self):
+        self.session(f"layer = begin({self._seeds}, {DEPTH // 2})")
+
+    def _any_worker(self):
+        name = self.random.choice(sorted(WORKERS))
+        return name, wait_until(lambda: self.session.workers().get(name), f"{name} to be there")
+
+    def _process(self, name, pid):
+        return self.lab[name[0]].process(pid)
+
+    def _await_health(self):
+        """Every worker is registered, under its number, and alone on its own GPU."""
+
+        def is_whole(status):
+            contexts = {host.name: host.gpu_contexts() for host in self.hosts}
+            return (
+                status["state"] == "running"
+                and [(w["id"], w["name"]) for w in status["workers"]]
+                == list(enumerate(sorted(WORKERS)))
+                and {w["name"]: w["pid"] for w in status["workers"]} == self.session.workers()
+                and all(
+                    contexts[w["host"]].get(int(w["device"])) == [w["pid"]]
+                    for w in status["workers"]
+                )
+            )
+
+        wait_until(lambda: self.session.workers().keys() == WORKERS, "all workers", 120)
+        status_when(self.lab, is_whole, "the cluster to be whole", timeout=120)
+        for host in self.hosts:
+            wait_until(lambda host=host: find(host, "template"), "a template")
+
+    def _count_left(self, *hosts, files=True):
+        def left():
+            return {p for host in hosts for p in host.processes()} - self.bystanders.processes
+
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not left(), "processes to end")
+        for process in left():
+            print(f"left behind: {process.cmdline()}", file=sys.stderr)
+            self.figures.processes_left += 1
+            process.kill()
+        if files:
+            names = {name for host in hosts for name in own_files(host)}
+            self.figures.files_left += len(names - self.bystanders.files)
+
+    def _end_unmarked_strays(self, host):
+        """With no marker, session or parent of ours, only a living agent can know one."""
+        for process, argv in commands(host).items():
+            if argv[-1:] == ["86399"] and "_GPULAUNCH_RUN" not in process.environ():
+                process.kill()
+
+
+DECK = [
+    *[Chaos.crash_worker] * 4,
+    *[Chaos.leave_strays, Chaos.partition, Chaos.restart_worker] * 2,
+    *[Chaos.crash_all_of_a_host, Chaos.hang_worker, Chaos.pause_agent, Chaos.clean_tmp],
+    *[Chaos.restart_all, Chaos.remove_and_add, Chaos.reboot, Chaos.kill_agent],
+    *[Chaos.kill_scheduler, Chaos.stop_and_interrupt_a_start],
+]
+"""Shuffled, and dealt to its end before it is shuffled again."""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments, begun = parser.parse_args(), time.monotonic()
+    with Lab() as lab:
+        try:
+            chaos = Chaos(lab, arguments.seed)
+            figures = chaos.run(arguments.rounds, lambda line: print(line, flush=True))
+        except AssertionError:
+            print(lab.gpulaunch("logs", "-n", "150", check=False).stdout, file=sys.stderr)
+            raise
+    print(f"{arguments.rounds} rounds, seed {arguments.seed}, {time.monotonic() - begun:.0f} s")
+    for name, count in (*sorted(figures.faults.items()), *figures.harm.items()):
+        print(f"{count:4} {name.replace('_', ' ')}")
+    return int(any(figures.harm.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
