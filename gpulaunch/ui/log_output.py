@@ -75,11 +75,11 @@ class Readable(Format):
         if self._open_row and not (is_rest and self._open_row == source):
             shown = self._end_row()
         # A progress bar redraws itself after a carriage return; here each state gets a row.
-        first, *redrawn = text_of(line).removesuffix("\r").split("\r")
-        if first or not (is_rest or redrawn):
+        first, *redrawn = text_of(line).split("\r")
+        if first or not (is_rest or any(redrawn)):
             shown += self._add(line, first)
-        for state in filter(None, redrawn):
-            shown += self._end_row() + self._add(line, state)
+        for state in redrawn:
+            shown += self._end_row() + (state and self._add(line, state))
         if line.kind == PIECE:
             self._mid_line.add(source)
             return shown

@@ -34,6 +34,7 @@ _SANITIZER = re.compile(r"={9} (?!.*=$)(?:(COMPUTE-SAN|CUDA-MEMCHECK|\w+ SUMMARY
 
 _TRACEBACK = ("Traceback (most recent call last):", "  + Exception Group Traceback")
 _FRAME = '  File "'
+_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)(?:: |$)")
 _CHAIN = ("During handling of the above exception", "The above exception was the direct cause")
 _CONTINUES = re.compile(
     r"$|\s"
@@ -58,10 +59,11 @@ class Classifier:
         pause, self._time = time - self._time, time
         if pause > _PAUSE:
             self._level, self._place = "info", "nowhere"
+        # A logger writes its message and the traceback at once, so they have the same time.
+        is_of_message = self._place == "message" and not pause
 
         if head.startswith(_TRACEBACK):
-            # A logger writes its message and the traceback at once, so they have the same time.
-            if not (self._place == "chain" or (self._place == "message" and not pause)):
+            if not (is_of_message or self._place == "chain"):
                 self._level = "error"
             # A group's last lines are indented, unlike the exception that ends a traceback.
             self._place = "exception" if head.startswith(" ") else "traceback"
@@ -73,7 +75,7 @@ class Classifier:
             pass
         elif stated := _stated_level(head):
             self._level, self._place = stated, "message"
-        elif self._place == "traceback":
+        elif self._place == "traceback" or (is_of_message and _EXCEPTION.match(head)):
             self._place = "exception"
         else:
             self._level, self._place = "info", "nowhere"

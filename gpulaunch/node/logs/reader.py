@@ -153,7 +153,7 @@ class _Reader:
         for name, source in self._sources.items():
             floor, end = floors[name], self._ends[name]
             if self._query["rate"]:
-                floor = max(floor, end - _HURRIED_REACH)
+                floor = max(floor, source.cursor.find_line(end - _HURRIED_REACH, end))
             lines = await source.last_lines(count, floor, end)
             candidates.append([(time, name, start) for time, start in reversed(lines)])
         latest = itertools.islice(heapq.merge(*candidates, reverse=True), count)

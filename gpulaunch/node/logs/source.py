@@ -21,6 +21,7 @@ _CONTEXT = 2**14
 class Source:
     def __init__(self, cursor: Cursor, sieve: Sieve) -> None:
         self.cursor, self._sieve = cursor, sieve
+        self._missed = 0
         self._forget()
 
     @property
@@ -38,25 +39,25 @@ class Source:
     async def read(self, end: int) -> AsyncIterator[list[Entry]]:
         """The wanted entries from here to `end`, and word of any that are gone."""
         cursor = self.cursor
-        while cursor.position < end:
-            if data := cursor.take(end):
-                entries = self._sieve.sift(self._parse(data), cursor.position >= end)
-            elif missed := cursor.cross_gap():
-                entries = [self._gap(missed)]
-            elif cursor.peek():
-                continue
-            else:
+        while cursor.position < end or self._missed:
+            if self._missed:
+                yield [self._gap()]
+            elif data := cursor.take(end):
+                if entries := self._sieve.sift(self._parse(data), cursor.position >= end):
+                    yield entries
+                await asyncio.sleep(0)
+            elif not self._find_more():
                 return
-            if entries:
-                yield entries
-            await asyncio.sleep(0)
 
     async def skip_to(self, position: int) -> int:
         """Pass over entries unread; returns their number."""
         count = 0
-        while data := self.cursor.take(position):
-            count += data.count(b"\n")
-            await asyncio.sleep(0)
+        while self.cursor.position < position:
+            if data := self.cursor.take(position):
+                count += data.count(b"\n")
+                await asyncio.sleep(0)
+            elif not self._find_more():
+                break
         if count:
             self.go_to(self.cursor.position)
         return count
@@ -75,10 +76,9 @@ class Source:
     async def last_lines(self, count: int, floor: int, end: int) -> list[tuple[float, int]]:
         """When and where the last wanted lines begin, looking only as far back as it takes."""
         found: list[tuple[float, int]] = []
-        window, has_all = _FIRST_WINDOW, False
-        while len(found) < count and not has_all:
-            has_all = end - window <= max(floor, self.cursor.start)
-            start = self.cursor.find_line(max(end - window, floor - _CONTEXT), end)
+        floor, window = max(floor, self.cursor.start), _FIRST_WINDOW
+        while len(found) < count and end > floor:
+            start = self.cursor.find_line(end - window, end) if end - window > floor else floor
             self.go_to(start)
             lines: deque[tuple[float, int]] = deque(maxlen=count - len(found))
             goes_on = False
@@ -117,7 +117,14 @@ class Source:
             entries.append(Entry(moment, source, kind, self._level, text, start, end))
         return entries
 
-    def _gap(self, size: int) -> Entry:
+    def _find_more(self) -> bool:
+        """After a read that gave nothing, though more had been written."""
+        missed = self.cursor.cross_gap()
+        self._missed += missed
+        return bool(missed or self.cursor.peek())
+
+    def _gap(self) -> Entry:
+        size, self._missed = self._missed, 0
         self._forget()
         text = f"{size:,} bytes of this log were rotated away or deleted before they were read"
         moment, end = _time_of(self.cursor.peek()) or time.time(), self.cursor.position
