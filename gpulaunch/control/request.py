@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import HostfileError, Problem
 from ..hosts import Host, Hostfile, allocation, parse_hosts, read_hostfile
 from ..options import Options, Source, check_consistency, flag, resolve
 from ..plan import roster
+from ..transport.srun import job_of
 from .reporter import Reporter
 
 
@@ -49,11 +50,37 @@ def make_request(layers: Sequence[Source], reporter: Reporter, *, is_held: bool)
     options = resolve(layers)
     hostfile = require_hosts(options, reporter)
     options = resolve([*layers, Source(hostfile.settings, flag, f"{options.hostfile}, as ")])
-    in_slurm = "SLURM_JOB_ID" in os.environ
-    if in_slurm and is_held and not (options.transport or options.hostfile or options.hosts):
-        options = replace(options, transport="srun")
-    check_consistency(options)
     chosen = None
     if options.scheduler_host:
         chosen = parse_hosts([options.scheduler_host], source="--scheduler-host").hosts[0]
-    return Request(roster.labelled(roster.with_master(hostfile.hosts, chosen)), options)
+    hosts = roster.labelled(roster.with_master(hostfile.hosts, chosen))
+    if job := os.environ.get("SLURM_JOB_ID"):
+        options = _inside_slurm(job, options, hosts.values(), reporter, is_held)
+    check_consistency(options)
+    return Request(hosts, options)
+
+
+def _inside_slurm(
+    job: str, options: Options, hosts: Collection[Host], reporter: Reporter, is_held: bool
+) -> Options:
+    """The job's own nodes are reached with srun, which keeps to its GPUs and ends with it."""
+    transport = options.transport
+    are_named = options.hostfile or options.hosts
+    if not transport and (not are_named or (is_held and all(map(_is_of_the_job, hosts)))):
+        transport = "srun"
+    elif not transport and any(not host.is_local for host in hosts):
+        what = f"over SSH the cluster is no part of job {job}, and is not held to its GPUs"
+        fix = "`gpulaunch run -- CMD` with no hostfile; --transport asyncssh says that you mean it"
+        reporter.warn(Problem("Slurm", what, fix))
+    if transport == "srun" and not job_of(options.srun_args):
+        # With the job in the record, later commands also work from a login node.
+        options = replace(options, srun_args=f"--jobid={job} {options.srun_args or ''}".strip())
+    return replace(options, transport=transport)
+
+
+def _is_of_the_job(host: Host) -> bool:
+    if host.is_local:
+        return "SLURMD_NODENAME" in os.environ  # Under salloc, this may be a login node.
+    granted = allocation(os.environ)
+    nodes = [node.name for node in granted.hosts] if granted else []
+    return host.name in nodes and not (host.user or host.port)

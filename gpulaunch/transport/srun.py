@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
+import re
 import shlex
+import threading
 from pathlib import Path
 
 from gpulaunch.hosts.model import Host
+from gpulaunch.transport import slurm
 from gpulaunch.transport.base import REMOTE_COMMAND
 from gpulaunch.transport.failure import Failure, last_lines
 from gpulaunch.transport.pacing import Clock
@@ -32,8 +36,8 @@ TASK_SHAPING = (
     "SLURM_EXACT",
     "SLURM_EXCLUSIVE",
     "SLURM_GPU_BIND",
-    "SLURM_GPUS_PER_SOCKET",
-    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS",
+    "SLURM_GRES",
     "SLURM_HINT",
     "SLURM_LABELIO",
     "SLURM_MEM_PER_",
@@ -43,6 +47,20 @@ TASK_SHAPING = (
     "SLURM_TRES_PER_TASK",
     "SRUN_CPUS_PER_TASK",
 )
+_GPU_REQUESTS = ("--gpus", "--gres=", "-G")
+_ASKING = threading.Lock()
+
+
+def job_of(srun_args: str | None) -> str | None:
+    """The job that these arguments name."""
+    named = re.findall(r"(?:^|\s)--jobid[=\s]+['\"]?(\d+)", srun_args or "")
+    return named[-1] if named else None
+
+
+def job_has_ended(srun_args: str | None) -> bool:
+    """Nothing that was started through srun outlasts its job."""
+    job = job_of(srun_args)
+    return job is not None and slurm.has_ended(job)
 
 
 async def open_step(host: Host, srun_args: str | None, clock: Clock) -> ProcessPipe:
@@ -50,22 +68,50 @@ async def open_step(host: Host, srun_args: str | None, clock: Clock) -> ProcessP
         extra = shlex.split(srun_args or "")
     except ValueError as error:
         raise Failure(f"--srun-args cannot be read: {error}", "quote it as for a shell") from None
-    if "SLURM_JOB_ID" not in os.environ and not any(arg.startswith("--jobid") for arg in extra):
+    if not (job := job_of(srun_args) or os.environ.get("SLURM_JOB_ID")):
         raise Failure(
             "--transport srun needs a Slurm job, and this command runs outside one",
             "run it under salloc or sbatch, or name a running job: --srun-args=--jobid=ID",
         )
     node = os.environ.get("SLURMD_NODENAME", host.name) if host.is_local else host.name
     place = [f"--nodelist={node}", f"--chdir={Path.home()}", "--job-name=gpulaunch"]
+    if not any(arg == "--gres" or arg.startswith(_GPU_REQUESTS) for arg in extra):
+        place += await asyncio.to_thread(_all_its_gpus, job, node)
     env = {name: value for name, value in os.environ.items() if not name.startswith(TASK_SHAPING)}
-    env.pop("SLURM_GPUS", None)  # The total over all nodes, which one node cannot give.
     argv = ["srun", *ONE_TASK_WITH_EVERYTHING, *place, *extra, REMOTE_COMMAND]
     pipe = await ProcessPipe.start(argv, env=env)
     clock.last_words = lambda: last_lines(pipe.said)
     if await pipe.answers():
         return pipe
+    if await asyncio.to_thread(slurm.has_ended, job):
+        raise _no_job(job)
     raise Failure(
         "srun could not start a shell there",
         "check that the job is running, and that `scontrol show hostnames` lists this name",
         last_lines(pipe.said),
+    )
+
+
+def _all_its_gpus(job: str, node: str) -> list[str]:
+    """Left alone, a step repeats the job's request: one task's GPUs, or those of all nodes."""
+    try:
+        with _ASKING:  # So that a hundred nodes make one question.
+            granted = slurm.granted_gpus(job)
+    except OSError as error:
+        if slurm.has_ended(job):
+            raise _no_job(job) from None
+        raise Failure(
+            f"scontrol cannot say which GPUs job {job} has",
+            "state each node's count: --srun-args=--gpus=N",
+            last_lines(str(error)),
+        ) from None
+    if not any(granted.values()):
+        return []
+    return [f"--gpus={granted[node]}" if granted.get(node) else "--gres=none"]
+
+
+def _no_job(job: str) -> Failure:
+    return Failure(
+        f"Slurm job {job} is not running, so srun cannot reach this host",
+        "--transport asyncssh, if you may log in there without a job",
     )
