@@ -73,12 +73,14 @@ class Figures:
 
 
 class Bystanders:
-    """On `a` and `b`, which never reboot: a cluster, a hand-started worker, and lookalikes."""
+    """Lookalikes on `a` and `b`, which never reboot; on `b` also a cluster and a `dask worker`.
+
+    That cluster has one host, or the partitions would harm it.
+    """
 
     def __init__(self, lab):
         self._lab = lab
-        options = ("--name=other", "--arch=cpu", "--nworkers=1", "--protocol=tcp")
-        start(lab, "a,b", *options, "--scheduler-port=9786", "--agent-port=9788")
+        start(lab, "b", "--name=other", "--arch=cpu", "--nworkers=1", "--protocol=tcp")
         address = lab.status("--name=other")["scheduler"]["address"]
         log = (lab.directory / "bystander.log").open("w")
         with log:
@@ -86,7 +88,7 @@ class Bystanders:
             lab["b"].popen(*by_hand, "--nthreads=1", stdout=log, stderr=log)
         for host in "ab":
             lab[host].popen("bash", "-c", "exec -a 'gpulaunch agent default' sleep 99999")
-        lab.client("client.wait_for_workers(3, 100)", name="other")
+        lab.client("client.wait_for_workers(2, 100)", name="other")
         wait_until(lambda: not self._logins(), "the logins to end")
         self.processes = {process for host in "ab" for process in lab[host].processes()}
         self.files = {name for host in "ab" for name in own_files(lab[host])}
@@ -102,7 +104,7 @@ class Bystanders:
         self._lab.gpulaunch("stop", "--name=other", "--grace=0")
         for host in "ab":
             self._lab[host].kill_processes()
-        return 3 - answering
+        return 2 - answering
 
     def _logins(self):
         return [p for host in "ab" for p, argv in commands(self._lab[host]).items() if "-c" in argv]
@@ -111,7 +113,7 @@ class Bystanders:
 class Chaos:
     def __init__(self, lab, seed):
         self.lab, self.random, self.figures = lab, random.Random(seed), Figures()
-        lab.controller.setenv(PYTHONPATH=CHECKOUT, **SETTINGS)
+        lab.controller.setenv(PYTHONPATH=CHECKOUT)
         self.hosts = lab.hosts(*HOSTS, gpus=GPUS)
         self.bystanders = Bystanders(lab)
         self.session = None
@@ -211,7 +213,7 @@ class Chaos:
 
     def stop_and_interrupt_a_start(self):
         self._stop()
-        starting = self.lab.spawn("start", "--hosts", ",".join(HOSTS))
+        starting = self.lab.spawn("start", "--hosts", ",".join(HOSTS), env=SETTINGS)
         host, role = self.random.choice(self.hosts), self.random.choice(["agent", "template"])
         wait_until(lambda: find(host, role), f"the {role} to appear")
         starting.send_signal(self.random.choice([signal.SIGINT, signal.SIGTERM, signal.SIGKILL]))
@@ -224,7 +226,7 @@ class Chaos:
     # The stage
 
     def _start(self):
-        start(self.lab, ",".join(HOSTS))
+        start(self.lab, ",".join(HOSTS), env=SETTINGS)
         self.session = Session(self.lab)
         self.session(COMPUTATION + STRAYS)
 

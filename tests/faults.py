@@ -27,14 +27,15 @@ def workers():
 def on(name, function, *args):
     return client.submit(function, *args, workers=[name], pure=False).result(60)
 
-for line in sys.stdin:
-    statements, expression = json.loads(line)
+def reply(statements, expression):
     try:
-        exec(statements)
-        answer = json.dumps({"value": eval(expression)}, default=repr)
+        exec(statements, globals())
+        return json.dumps({"value": eval(expression, globals())}, default=repr)
     except BaseException:
-        answer = json.dumps({"error": traceback.format_exc()})
-    print(answer, file=answers, flush=True)
+        return json.dumps({"error": traceback.format_exc()})
+
+for _request in sys.stdin:
+    print(reply(*json.loads(_request)), file=answers, flush=True)
 """
 
 STRAYS = """

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import fields, replace
 from typing import Any, Self, TypeVar
 
-from ..errors import Error, HostError, Problem
+from ..errors import Error, HostError, LoginError, Problem
 from ..hosts import Host
 from ..node.waiting import first
 from ..options import Options
@@ -48,17 +48,30 @@ class Fleet:
         await self.connector.__aexit__()
 
     async def open(
-        self, label: str, host: Host, recipe: Recipe, login_timeout: float, shell_timeout: float
+        self,
+        label: str,
+        host: Host,
+        recipe: Recipe,
+        login_timeout: float,
+        shell_timeout: float,
+        logged_in: Callable[[], object] = lambda: None,
     ) -> Link:
         async with self._opening[label]:
             if label in self.links and not self.links[label].is_open:
                 await self.drop(label)
             if label not in self.links:
                 timeouts = login_timeout, shell_timeout
-                self.links[label] = await Link.open(self.connector, label, host, recipe, *timeouts)
+                self.links[label] = await Link.open(
+                    self.connector, label, host, recipe, *timeouts, logged_in
+                )
             return self.links[label]
 
-    async def link(self, host: HostRecord, timeout: float = LOGIN_TIMEOUT) -> Link:
+    async def link(
+        self,
+        host: HostRecord,
+        timeout: float = LOGIN_TIMEOUT,
+        logged_in: Callable[[], object] = lambda: None,
+    ) -> Link:
         """To a host of a cluster that has been started. Its --setup does not run again."""
         recipe = Recipe(
             python=self._python,
@@ -66,7 +79,28 @@ class Fleet:
             env={"LD_LIBRARY_PATH": host.library_path} if host.library_path else {},
             needs_packages=False,
         )
-        return await self.open(host.label, host.host, recipe, timeout, timeout)
+        return await self.open(host.label, host.host, recipe, timeout, LOGIN_TIMEOUT, logged_in)
+
+    @asynccontextmanager
+    async def hurried(self, host: HostRecord, seconds: float) -> AsyncIterator[Link]:
+        """One limit for the login, the shell and the block together. Raises LoginError."""
+        now = asyncio.get_running_loop().time
+        begun, for_login = now(), seconds * 3 / 4
+
+        def count_down() -> None:
+            # A login that outlasted its own limit has stood at a prompt or in a queue.
+            end = (begun if now() - begun < for_login else now()) + seconds
+            patience.reschedule(end)
+            goodbye.reschedule(end + _HANG_UP)
+
+        try:
+            async with asyncio.timeout(None) as goodbye, asyncio.timeout(None) as patience:
+                link = await self.link(host, for_login, count_down)
+                if patience.when() is None:
+                    count_down()
+                yield link
+        except TimeoutError:
+            raise LoginError(Problem(host.label, f"gave no answer within {seconds:g} s")) from None
 
     async def ask(
         self,

@@ -13,8 +13,7 @@ from ..plan.model import Worker
 from .fleet import Fleet, each
 from .record import HostRecord, Record
 
-_LOGIN_TIMEOUT = 6.0
-_ANSWER_TIMEOUT = 6.0
+_PATIENCE = 8.0  # With Python's start, `status` takes less than 10 s.
 
 
 @dataclass(frozen=True)
@@ -84,16 +83,18 @@ class Status:
 
 async def status(fleet: Fleet, record: Record) -> Status:
     answers, _ = await each({host.label: ask_host(fleet, record, host) for host in record.members})
+    stalled = [label for label, answer in answers.items() if answer.agent == "unreachable"]
+    await each({label: fleet.hang_up(label) for label in stalled})
     return compose(record, answers)
 
 
 async def ask_host(fleet: Fleet, record: Record, host: HostRecord) -> Answer:
     if host.is_clean:
         return Answer("gone")
+    where = {"name": record.name, "run": record.run, "log_directory": host.log_directory}
     try:
-        link = await fleet.link(host, _LOGIN_TIMEOUT)
-        where = {"name": record.name, "run": record.run, "log_directory": host.log_directory}
-        answer = await link.call("status", _ANSWER_TIMEOUT, **where)
+        async with fleet.hurried(host, _PATIENCE) as link:
+            answer = await link.call("status", **where)
     except HostError as error:
         return Answer("unreachable", error=error.problems[0].what)
     if answer["agent"] == "gone" and not answer["status"]:

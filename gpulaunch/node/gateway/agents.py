@@ -35,7 +35,7 @@ class Agents:
         self._tethered = False
 
     async def launch(
-        self, name: str, run: str, warmup: Warmup, tethered: bool, timeout: float = 120
+        self, name: str, run: str, warmup: Warmup, tethered: bool, timeout: float
     ) -> None:
         """Start an agent, detached. Until its start is committed, it ends with this gateway."""
         directory = rundir.create()

@@ -1,0 +1,19 @@
+"""A short chaos run. docs/faults.md has the long one's command and figures."""
+
+import pytest
+from chaos import Chaos
+
+ROUNDS, SEED = 6, 1999
+
+
+@pytest.mark.timeout(600)
+def test_faults_under_a_computation_do_no_harm(lab):
+    figures = Chaos(lab, seed=SEED).run(ROUNDS, print)
+
+    assert figures.faults.total() == ROUNDS
+    assert figures.harm == {
+        "wrong_results": 0,
+        "processes_left": 0,
+        "files_left": 0,
+        "bystanders_harmed": 0,
+    }

@@ -1,0 +1,211 @@
+"""What a nanny would do, done by the agent. All tests share one cluster, and leave it whole."""
+
+import signal
+
+import pytest
+from faults import Session, find, is_alive, start, status_when, worker
+from lab import wait_until
+
+SUM = sum(number**2 for number in range(60))
+
+
+@pytest.fixture(scope="module")
+def cluster(module_lab, tmp_path_factory):
+    module_lab.hosts("a", "b", gpus=2)
+    module_lab.poison = tmp_path_factory.mktemp("healing") / "poison"
+    preload = module_lab.poison.with_name("picky.py")
+    preload.write_text(
+        "import os\n"
+        f"if os.path.exists({str(module_lab.poison)!r}):\n"
+        "    print('this GPU has fallen off the bus')\n"
+        "    os._exit(3)\n"
+    )
+    start(module_lab, "a,b", "--memory-limit=500MiB", "--preload", preload)
+    return module_lab
+
+
+@pytest.fixture(scope="module")
+def shared_session(cluster):
+    with Session(cluster) as session:
+        yield session
+
+
+@pytest.fixture
+def session(cluster, shared_session):
+    yield shared_session
+    cluster.gpulaunch("restart")  # Also forgets the crashes, which would add up to a loop.
+
+
+@pytest.mark.parametrize("death", [signal.SIGSEGV, signal.SIGKILL], ids=lambda each: each.name)
+def test_a_dead_worker_is_back_on_its_gpu_and_the_answer_is_right(cluster, session, death):
+    before = worker(cluster.status(), "b-gpu1")
+    session("squares = client.map(lambda n: n**2, range(60)); wait(squares); None")
+    assert session("on('b-gpu1', lambda: len(__import__('distributed').get_worker().data))")
+
+    cluster["b"].process(before["pid"]).send_signal(death)
+
+    pid = session.await_replacement("b-gpu1", before["pid"])
+    assert session("client.submit(sum, squares).result(60)") == SUM
+    assert session("del squares; on('b-gpu1', os.getenv, 'CUDA_VISIBLE_DEVICES')") == "1,0"
+    assert cluster["b"].gpu_contexts()[1] == [pid]
+    after = worker(status_when(cluster, "running", "the cluster to be whole"), "b-gpu1")
+    assert (after["id"], after["pid"], after["restarts"]) == (3, pid, before["restarts"] + 1)
+    assert after["last_end"] == f"was killed by {death.name}"
+
+
+def test_a_kill_by_the_kernel_for_memory_is_named(cluster, session, tmp_path):
+    counters = tmp_path / "vmstat"
+    counters.write_text("oom_kill 1000000\n")
+    cluster["a"].run("mount", "--bind", counters, "/proc/vmstat")
+    pid = session.workers()["a-gpu1"]
+
+    cluster["a"].process(pid).kill()
+
+    session.await_replacement("a-gpu1", pid)
+    shown = cluster.gpulaunch("status", check=False).stdout
+    cluster["a"].run("umount", "--lazy", "/proc/vmstat")
+    assert "probably by the kernel for lack of memory" in shown
+
+
+def test_a_crash_loop_ends_as_failed_and_restart_mends_it(cluster, session):
+    cluster.poison.touch()
+    try:
+        cluster["b"].process(session.workers()["b-gpu0"]).kill()
+        status = status_when(cluster, lambda s: worker(s, "b-gpu0")["state"] == "failed", "failure")
+    finally:
+        cluster.poison.unlink()
+
+    assert status["state"] == "degraded"
+    assert worker(status, "b-gpu0")["reason"] == "exited with status 3, 7 times in a row"
+    shown = cluster.gpulaunch("status", check=False)
+    assert shown.returncode == 1
+    assert "this GPU has fallen off the bus" in shown.stdout
+    assert "gpulaunch restart --worker 2" in shown.stdout
+    cluster.gpulaunch("restart", "--worker", "2")
+    assert cluster.status()["state"] == "running"
+
+
+def test_a_hung_worker_is_killed_once_the_scheduler_drops_it(cluster, session):
+    pid = session.workers()["b-gpu0"]
+    hung = cluster["b"].process(pid)
+    hung.suspend()
+
+    session("""
+        async def let_time_pass(dask_scheduler):
+            while address := dask_scheduler.aliases.get("b-gpu0"):
+                dask_scheduler.workers[address].last_seen -= 3600
+                return await dask_scheduler.check_worker_ttl()
+        client.run_on_scheduler(let_time_pass)
+    """)
+
+    session.await_replacement("b-gpu0", pid)
+    assert not is_alive(hung)
+    assert worker(cluster.status(), "b-gpu0")["last_end"] == "hung until the scheduler dropped it"
+
+
+def test_a_dead_template_is_replaced_and_costs_no_worker(cluster, session):
+    before, template = session.workers(), find(cluster["b"], "template")
+
+    template.kill()
+
+    wait_until(lambda: find(cluster["b"], "template") not in (None, template), "a new template")
+    assert session.workers() == before
+
+
+def test_a_frozen_template_is_replaced_when_it_is_needed(cluster, session):
+    template = find(cluster["a"], "template")
+    template.suspend()
+
+    cluster.gpulaunch("restart", "--worker", "0,1")
+
+    assert not is_alive(template)
+    assert cluster.status()["state"] == "running"
+    assert "the template was frozen for 10 s" in cluster.gpulaunch("logs", "--host", "a").stdout
+
+
+def test_a_worker_past_memory_terminate_is_restarted(cluster, session):
+    pid = session.workers()["a-gpu0"]
+
+    session(f"""
+        def hoard(dask_worker):
+            if os.getpid() == {pid} and dask_worker.name == "a-gpu0":
+                grow = lambda: setattr(dask_worker, "hoard", b"x" * 500 * 2**20)
+                dask_worker.loop.call_later(0.5, grow)
+        client.run(hoard, on_error="ignore")
+    """)
+
+    session.await_replacement("a-gpu0", pid)
+    assert "went past memory.terminate" in cluster.gpulaunch("status", check=False).stdout
+
+
+def test_client_restart_gives_fresh_workers_however_often(cluster, session):
+    for _ in range(8):  # More than a crash loop would be allowed.
+        before = session.workers()
+        session("client.restart(timeout=100)")
+        after = session.workers()
+        assert after.keys() == before.keys()
+        assert all(after[name] != before[name] for name in before)
+
+
+@pytest.mark.parametrize("close", [True, False])
+def test_a_retired_worker_stays_down(cluster, session, close):
+    session(f"client.retire_workers(names=['b-gpu1'], close_workers={close})")
+
+    status = status_when(cluster, lambda s: worker(s, "b-gpu1")["state"] == "stopped", "its end")
+    assert (status["state"], worker(status, "b-gpu1")["reason"]) == ("running", "was retired")
+    assert 1 not in cluster["b"].gpu_contexts()
+    session("client.restart(timeout=100)")
+    assert "b-gpu1" not in session.workers()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_tasks_can_use_multiprocessing(session, method):
+    before = session.workers()
+
+    answer = session(f"""
+        def in_a_pool():
+            import multiprocessing
+            with multiprocessing.get_context({method!r}).Pool(2) as pool:
+                total = sum(pool.map(abs, range(-5, 0)))
+                pool.map_async(time.sleep, [600, 600], 1)
+                while not pool._inqueue.empty() or not pool._taskqueue.empty():
+                    time.sleep(0.01)
+            return total  # Leaving the block has sent TERM to two busy processes.
+        on("b-gpu0", in_a_pool)
+    """)
+
+    assert answer == 15
+    assert session.workers() == before
+
+
+def test_a_dead_workers_children_do_not_keep_its_place(cluster, session):
+    pid = session.workers()["b-gpu0"]
+    child = session("""
+        def fork_and_detach():
+            if not (child := os.fork()):
+                os.setsid()
+                time.sleep(600)
+            return child
+        on("b-gpu0", fork_and_detach)
+    """)
+
+    cluster["b"].process(pid).kill()
+
+    session.await_replacement("b-gpu0", pid)
+    cluster["b"].process(child).kill()
+
+
+def test_what_needs_a_real_nanny_says_so(session):
+    with pytest.raises(AssertionError, match="Restarting workers requires a nanny"):
+        session("client.restart_workers(['a-gpu0'])")
+
+
+def test_healing_needs_no_controller(cluster, session):
+    host = cluster["b"]
+    (pid,) = host.gpu_contexts()[0]
+
+    with cluster.partition("controller"):
+        host.process(pid).kill()
+        wait_until(lambda: host.gpu_contexts().get(0, [pid]) != [pid], "a new worker on GPU 0")
+
+    session.await_replacement("b-gpu0", pid)
