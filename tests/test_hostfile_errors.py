@@ -196,6 +196,13 @@ def test_too_many_hosts(refusal, shape):
     assert "100,000 hosts" in str(refusal(TOO_MANY[shape]()))
 
 
+@pytest.mark.parametrize("junk", ["[", "a[1] ", "x@y "])
+def test_an_endless_line_is_refused_unread(refusal, junk):
+    assert ":2: the line is longer than" in str(
+        refusal("gpu1\n" + junk * (15 * 2**20 // len(junk)))
+    )
+
+
 def test_the_limits_themselves_are_allowed(tmp_path, refusal):
     content = b"n[1-100000]\nn7 master\n#".ljust(16 * 2**20, b"-")
     assert "16 MB" in str(refusal(content + b"-"))

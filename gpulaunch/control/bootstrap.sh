@@ -50,8 +50,8 @@ _gl_conda_code() {
     _gl_conda_programs "$1" | while IFS= read -r tool; do
         [ -f "$tool" ] && [ -x "$tool" ] || continue
         case ${tool##*/} in
-            conda) code=$("$tool" shell.posix activate "$1" 2>/dev/null) ;;
-            *mamba) code=$("$tool" shell activate --shell bash "$1" 2>/dev/null) ;;
+            conda) code=$("$tool" shell.posix activate "$1") ;;
+            *mamba) code=$("$tool" shell activate --shell bash "$1") ;;
             *) false ;;
         esac && printf %s "$code" && break
     done

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -39,12 +39,14 @@ class Link:
         recipe: Recipe,
         login_timeout: float,
         shell_timeout: float,
+        logged_in: Callable[[], object] = lambda: None,
     ) -> Link:
         try:
             pipe = await connector.open(host, login_timeout)
         except LoginError as error:
             raise LoginError(*(replace(each, where=label) for each in error.problems)) from None
         try:
+            logged_in()
             bootstrap = Bootstrap(label, pipe, recipe)
             try:
                 await asyncio.wait_for(bootstrap.run(), shell_timeout)

@@ -152,7 +152,3 @@ class Router:
         results, failures = await each(work)
         self._findings += [Finding("network", "error", p) for p in problems_of(failures)]
         return results
-
-    async def join(self, master, offered, tried, needed, others):  # type: ignore[no-untyped-def]
-        doors = [Door(flag, port) for port, flag in needed.items()]
-        return await self.gather_at(master, offered, doors, others)

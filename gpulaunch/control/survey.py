@@ -99,7 +99,8 @@ class Survey:
     async def warm_up(self, link: Link) -> None:
         options, tethered = self.options, self.fleet.login.transport == "srun"
         arguments = {"name": options.cluster, "run": self.run, "warmup": self.warmup}
-        await link.call("launch", options.start_timeout, **arguments, tethered=tethered)
+        timeout = options.start_timeout
+        await link.call("launch", timeout, **arguments, tethered=tethered, timeout=timeout)
 
     def lay_out(self, outlives_login: bool, versions: Mapping[str, str] | None = None) -> None:
         self.layout = cluster.lay_out(
@@ -111,25 +112,25 @@ class Survey:
         """Find the addresses for a new cluster."""
         if master := self.master:
             others = [site for site in self.sites if site is not master]
-            self.addresses = await self.router.route(master, others)
-            await self.check_paths(master.label)
+            self.addresses = await self._router.route(master, others)
+            await self._check_paths(master.label)
 
     async def route_to(
         self, master: str, address: Address, scheduler_port: int, agent_port: int
     ) -> None:
         """Find the addresses for hosts that join a running cluster."""
         doors = [Door("--scheduler-port", scheduler_port), Door("--agent-port", agent_port)]
-        self.addresses = await self.router.gather_at(master, [address], doors, self.sites)
-        await self.check_paths(master)
+        self.addresses = await self._router.gather_at(master, [address], doors, self.sites)
+        await self._check_paths(master)
 
     @property
-    def router(self) -> Router:
+    def _router(self) -> Router:
         return Router(self.fleet.links, self.options, self.findings)
 
-    async def check_paths(self, master: str) -> None:
+    async def _check_paths(self, master: str) -> None:
         if len(self.addresses) > 1:
             counts = {label: each.count for label, each in self.layout.placements.items()}
-            await self.router.check_workers(master, self.sites, self.addresses, counts)
+            await self._router.check_workers(master, self.sites, self.addresses, counts)
         for site in self.sites:
             if address := self.addresses.get(site.label):
                 at = f", at {address['ip']}" if site.host.master else ""

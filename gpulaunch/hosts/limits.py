@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..errors import HostfileError, Problem
 
 MAX_BYTES = 16 * 2**20
+MAX_LINE = 4 * 2**20
 MAX_HOSTS = 100_000
 MAX_MENTIONS = 3 * MAX_HOSTS
 """Bounds the work of overlapping ranges, which add names to read but no hosts."""
@@ -17,6 +18,11 @@ class TooManyHosts(Exception):
 def too_large(where: str) -> HostfileError:
     what = f"is larger than the limit of {MAX_BYTES // 2**20} MB"
     return HostfileError(Problem(where, what, "check that this is the list of hosts"))
+
+
+def too_long(where: str) -> HostfileError:
+    what = f"the line is longer than the limit of {MAX_LINE // 2**20} MB"
+    return HostfileError(Problem(where, what, "write one host on each line"))
 
 
 def too_many_hosts(where: str, *evidence: str) -> HostfileError:

@@ -11,7 +11,16 @@ from .etc_hosts import split_boilerplate
 from .foreign import refuse_foreign
 from .formats import Format, format_named
 from .keys import MPICH_ONLY
-from .limits import MAX_BYTES, MAX_HOSTS, Tally, TooManyHosts, too_large, too_many_hosts
+from .limits import (
+    MAX_BYTES,
+    MAX_HOSTS,
+    MAX_LINE,
+    Tally,
+    TooManyHosts,
+    too_large,
+    too_long,
+    too_many_hosts,
+)
 from .merge import merge, with_and_without_port
 from .mistakes import Line, Mistakes, printable
 from .model import Host, Hostfile
@@ -73,6 +82,8 @@ def _lines(text: str, source: str, place: Callable[[int], str]) -> list[Line]:
         if content in lines:
             lines[content].times += 1
         elif content and (first := _FIRST_WORD.match(content)):
+            if len(content) > MAX_LINE:
+                raise too_long(place(number))
             lines[content] = Line(place(number), number, content.strip())
             # First words are hosts: enough to refuse most overlong files without parsing them.
             first_words.add(first[1])

@@ -39,19 +39,27 @@ def check_versions(
         for version, _ in votes.most_common(1):
             common.setdefault(name, version)
     for label, versions in found.items():
-        odd = {name: version for name, version in versions.items() if version != common[name]}
-        for name, version in odd.items():
-            what = f"{name} {version}, the others have {common[name]}"
-            fix = f"install {name} {common[name]} there, or point python= at an environment with it"
+        odd = _differences(versions, common)
+        for names, own, usual in odd:
+            what = f"{names} {own}, the others have {usual}"
+            fix = f"install {names} {usual} there, or point python= at such an environment"
             findings.error("versions", label, what, fix)
         if not odd:
             findings.ok("versions", label, ", ".join(map(" ".join, versions.items())))
-    for name, version in controller.versions.items():
-        if common.get(name, version) != version:
-            what = f"{name} {version}, the hosts have {common[name]}; a client here may fail"
-            fix = f"install {name} {common[name]} here, or run clients with `gpulaunch exec`"
-            findings.warn("versions", "this machine", what, fix)
+    for names, own, usual in _differences(controller.versions, common):
+        what = f"{names} {own}, the hosts have {usual}; a client here may fail"
+        fix = f"install {names} {usual} here, or run clients with `gpulaunch exec`"
+        findings.warn("versions", "this machine", what, fix)
     return common
+
+
+def _differences(own: Mapping[str, str], usual: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    """Names, their version and the usual one. Dask and distributed mostly differ together."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, version in own.items():
+        if usual.get(name, version) != version:
+            names.setdefault((version, usual[name]), []).append(name)
+    return [(" and ".join(alike), *versions) for versions, alike in names.items()]
 
 
 def check_packages(site: Site, placement: Placement, options: Options, findings: Findings) -> None:

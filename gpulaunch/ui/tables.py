@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -56,7 +57,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
     """One row for each distinct result, with the hosts that share it."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     table.add_column("Check", no_wrap=True)
-    table.add_column("Hosts", overflow="fold", max_width=max(20, console().width // 4))
+    table.add_column("Hosts", overflow="fold", max_width=max(16, console().width // 4))
     table.add_column("Result", no_wrap=True)
     table.add_column("", overflow="fold")
     for topic, about in groupby(findings, key=lambda each: each.topic):
@@ -64,9 +65,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
         for severity, alike in groupby(about, key=lambda each: each.severity):
             for problem in fold(each.problem for each in alike):
                 detail = render(replace(problem, where=""), indent="")
-                table.add_row(
-                    heading, _cell(problem.where or "all"), Text(*_MARKS[severity]), detail
-                )
+                table.add_row(heading, _hosts(problem.where), Text(*_MARKS[severity]), detail)
                 heading = ""
     _print_trimmed(table)
 
@@ -76,6 +75,11 @@ def _print_trimmed(table: Table) -> None:
     with screen.capture() as capture:
         screen.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def _hosts(folded: str) -> Text:
+    """With a space after each name or range, where a line may break."""
+    return _cell(re.sub(r",(?! |[\d,-]*\])", ", ", folded) or "all")
 
 
 def _cell(value: object) -> Text:

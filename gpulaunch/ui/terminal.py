@@ -101,7 +101,8 @@ class Terminal(Reporter):
         return self.ask(f"{question} [y/N] ", echo=True).strip().lower() in ("y", "yes")
 
     def ask(self, question: str, *, echo: bool = False) -> str:
-        question = harmless(question).rstrip() + " "
+        question = harmless(question).rstrip()
+        question += " " if question.endswith((":", "?", "[y/N]")) else ": "
         with self._screen_to_ourselves():
             if not echo:
                 return getpass.getpass(question)
