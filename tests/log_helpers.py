@@ -2,6 +2,9 @@
 
 import json
 
+QUIET = "--env", "DASK_DISTRIBUTED__ADMIN__TICK__LIMIT=1h"
+"""Or Dask would add lines of its own whenever the machine is busy."""
+
 
 def entries(lab, *arguments):
     output = lab.gpulaunch("logs", "--json", *arguments).stdout

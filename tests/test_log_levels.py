@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -21,7 +22,7 @@ e Traceback: '  File "job.py", line 1, in <lambda>'
 e
 i 2030-01-31 14:30:00,004 - distributed.batched - INFO - Batched Comm Closed
 i Traceback (most recent call last):
-i   File "batched.py", line 115, in _background_send
+i   File "/lib/distributed/batched.py", line 115, in _background_send
 i OSError
 i
 i The above exception was the direct cause of the following exception:
@@ -32,6 +33,10 @@ i distributed.comm.core.CommClosedError
 e Traceback (most recent call last):
 e   File "job.py", line 1, in <module>
 e KeyError: 1
+i 2030-01-31 14:30:00,005 - distributed.preloading - INFO - Import preload module: broken.py
+e Traceback (most recent call last):
+e   File "/tmp/entry.py", line 1, in main
+e RuntimeError: no good
 """,
     "NCCL": """
 i gpu1:4100:4100 [0] NCCL INFO Bootstrap : Using eth0:10.1.0.2<0>
@@ -74,7 +79,8 @@ e ERROR: no such file
 @pytest.mark.parametrize("program", SAMPLES)
 def test_recorded_output(program):
     lines, classifier = SAMPLES[program].strip().splitlines(), Classifier()
-    assert [classifier.classify(line[2:])[0] + line[1:] for line in lines] == lines
+    for line, following in pairwise([*lines, ""]):
+        assert classifier.classify(line[2:], 0, following.encode())[0] + line[1:] == line
 
 
 @pytest.mark.parametrize(
@@ -101,6 +107,6 @@ def test_what_python_writes(tmp_path, level, code):
 
 def test_what_comes_later_is_no_part_of_a_message():
     classifier = Classifier()
-    assert classifier.classify("DEBUG:root:starting", 100) == "debug"
+    assert classifier.classify("WARNING:root:starting", 100) == "warning"
     assert classifier.classify("Traceback (most recent call last):", 100.01) == "error"
     assert classifier.classify("   x   y", 110) == "info"

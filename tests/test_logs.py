@@ -1,16 +1,18 @@
 """`gpulaunch logs` against a real cluster: selectors, filters, formats and hostile text."""
 
+import fcntl
 import json
 import re
 import signal
 import subprocess
+import sys
+import termios
 import time
-from pathlib import Path
 
 import pyte
 import pytest
 from lab import wait_until
-from log_helpers import entries, on_worker, texts
+from log_helpers import QUIET, entries, on_worker, texts
 
 CLOCK_ERROR = -3600
 WRONG_CLOCK = f"""
@@ -46,7 +48,7 @@ def cluster(module_lab, tmp_path_factory):
     compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(compiler, input=WRONG_CLOCK, text=True, check=True)
     b.setenv(LD_PRELOAD=library)
-    lab.gpulaunch("start", "--hosts", "a,b", "--worker-env", "PYTHONFAULTHANDLER=1")
+    lab.gpulaunch("start", "--hosts", "a,b", *QUIET, "--worker-env", "PYTHONFAULTHANDLER=1")
     lab.client(f"""
         import logging, os, sys, time, traceback
 
@@ -73,7 +75,7 @@ def cluster(module_lab, tmp_path_factory):
         client.submit(lambda: 1 / 0, workers=["a-gpu0"]).exception()
         client.submit(hostile, workers=["a-gpu1"]).result()
         for turn, name in enumerate(["b-gpu0", "a-gpu0", "b-gpu0"]):
-            time.sleep(0.5)  # Clocks are compared only to within the time of a round trip.
+            time.sleep(1.5 if turn else 0)  # Clocks are compared only to within a round trip.
             client.submit(print, f"turn {{turn}}", workers=[name]).result()
     """)
     return lab
@@ -196,12 +198,10 @@ def test_an_interrupt_is_heard_while_nobody_reads(cluster):
     on_worker(cluster, "b-gpu1", 'print(("x" * 99 + "\\n") * 5000)')
     reader = cluster.spawn("logs", "-w", "3")
 
-    def is_blocked():
-        channels = Path(f"/proc/{reader.pid}/task").glob("*/wchan")
-        return any("pipe_write" in channel.read_text() for channel in channels)
+    def unread():
+        return int.from_bytes(fcntl.ioctl(reader.stdout, termios.FIONREAD, bytes(4)), sys.byteorder)
 
-    reader.stdout.read(1)
-    wait_until(is_blocked, "the pipe to fill")
+    wait_until(lambda: unread() > 50_000, "the pipe to fill")
     reader.send_signal(signal.SIGINT)
     assert reader.wait(60) == 130
 

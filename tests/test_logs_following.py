@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from lab import wait_until
-from log_helpers import on_worker, texts
+from log_helpers import QUIET, on_worker, texts
 
 LINE_SIZE = 4000
 CAP = 256 * 2**20
@@ -46,8 +46,8 @@ class Follower:
 
 
 def flood(lab, start, stop):
-    line = f'f"#{{n:09}}".ljust({LINE_SIZE - 1})'
-    on_worker(lab, "a-gpu0", f"for n in range({start}, {stop}): print({line})")
+    line = f'f"#{{n:09}}".ljust({LINE_SIZE - 1}) + "\\n"'
+    on_worker(lab, "a-gpu0", f"for n in range({start}, {stop}): print({line}, end='')")
 
 
 def logins(host):
@@ -144,11 +144,13 @@ def test_a_full_disk_costs_lines_and_says_so(lab):
     a = lab["a"]
     a.run("mkdir", "/tmp/small")
     a.run("mount", "-t", "tmpfs", "-o", "size=1m", "none", "/tmp/small")
-    lab.gpulaunch("start", "--hosts", "a", "--log-directory", "/tmp/small")
+    lab.gpulaunch("start", "--hosts", "a", "--log-directory", "/tmp/small", *QUIET)
     follower = Follower(lab, "-w", "0")
     a.path("/tmp/small/filler").write_bytes(bytes(2**19))
     flood(lab, 0, 500)
     follower.wait_for("the disk for logs was full")
+    status = lab.gpulaunch("status")
+    assert "the disk was full" in status.stdout + status.stderr
 
     a.path("/tmp/small/filler").unlink()
     on_worker(lab, "a-gpu0", "print('room again')")

@@ -25,6 +25,7 @@ _LEVEL_OF: dict[str, Level] = {
 }
 _WORD = re.compile(rf"({'|'.join(_LEVEL_OF)})[ :\]]")
 _BEFORE_WORD = (" - ", "[", "NCCL ", "UCX  ", "UCXPY  ")
+_LOGGER = re.compile(r"(?: - |^[A-Z]+:)([\w.]+)(?: - |:)", re.ASCII)
 _PYTHON_WARNING = re.compile(r":\d+: \w*Warning: ")
 _ALARMING = re.compile(
     r"Fatal Python error|Exception in (?:thread|callback)|Exception ignored|terminate called"
@@ -52,9 +53,11 @@ class Classifier:
     def __init__(self) -> None:
         self._level: Level = "info"
         self._time = 0.0
+        self._message = ""
         self._place: Literal["nowhere", "message", "traceback", "exception", "chain"] = "nowhere"
 
-    def classify(self, line: str, time: float = 0) -> Level:
+    def classify(self, line: str, time: float = 0, following: bytes = b"") -> Level:
+        """`following` is the next line, if it is known."""
         head = line[:_HEAD]
         pause, self._time = time - self._time, time
         if pause > _PAUSE:
@@ -63,7 +66,7 @@ class Classifier:
         is_of_message = self._place == "message" and not pause
 
         if head.startswith(_TRACEBACK):
-            if not (is_of_message or self._place == "chain"):
+            if not (self._place == "chain" or (is_of_message and self._owns(following))):
                 self._level = "error"
             # A group's last lines are indented, unlike the exception that ends a traceback.
             self._place = "exception" if head.startswith(" ") else "traceback"
@@ -74,12 +77,22 @@ class Classifier:
         elif _CONTINUES.match(head):
             pass
         elif stated := _stated_level(head):
-            self._level, self._place = stated, "message"
+            self._level, self._place, self._message = stated, "message", head
         elif self._place == "traceback" or (is_of_message and _EXCEPTION.match(head)):
             self._place = "exception"
         else:
             self._level, self._place = "info", "nowhere"
         return self._level
+
+    def _owns(self, first_frame: bytes) -> bool:
+        """A busy agent gives unrelated lines the same time too, and that must hide no error.
+
+        So a calm message keeps a traceback only if that was caught in the logger's own module.
+        """
+        if self._level in ("warning", "error"):
+            return True
+        logger = _LOGGER.search(self._message)
+        return logger is not None and f"/{logger[1].replace('.', '/')}".encode() in first_frame
 
 
 def _stated_level(head: str) -> Level | None:

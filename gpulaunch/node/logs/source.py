@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from datetime import datetime
+from itertools import pairwise
 
 from . import ALARM, EVENT, OWN_WORDS, PIECE, STAMP_SIZE
 from .cursor import Cursor
@@ -100,7 +101,7 @@ class Source:
         """`data` is what the cursor has just taken."""
         entries, source, end = [], self.cursor.source, self.cursor.position - len(data)
         stamp, moment = None, None
-        for line in data.split(b"\n")[:-1]:
+        for line, following in pairwise(data.split(b"\n")):
             start, end = end, end + len(line) + 1
             if line[:STAMP_SIZE] != stamp:
                 stamp, moment = line[:STAMP_SIZE], _time_of(line)
@@ -112,7 +113,7 @@ class Source:
                 self._classifier = Classifier()
                 self._level = "info" if kind == EVENT else "error"
             elif not self._is_mid_line:
-                self._level = self._classifier.classify(text, moment)
+                self._level = self._classifier.classify(text, moment, following)
             self._is_mid_line = kind == PIECE
             entries.append(Entry(moment, source, kind, self._level, text, start, end))
         return entries
