@@ -21,6 +21,8 @@ _PAST_LINES = 2000
 _LEAST_PAST_LINES = 30
 _BYTES_A_SECOND = 2**21
 _LINES_A_SECOND = 25_000
+_BATCHES_A_SECOND = 200
+_SHORTEST_WAIT = 0.02
 _INTERVAL = 1
 
 
@@ -36,7 +38,7 @@ class Tail:
     def __init__(self, watch: Watch, selector: Selector, level: Level, sink: Sink) -> None:
         self._watch, self._selector, self._level, self._sink = watch, selector, level, sink
         self._is_everything = selector == Selector()
-        self._turn = asyncio.Lock()
+        self._next_turn = 0.0
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -48,6 +50,7 @@ class Tail:
                 for label in labels - followed:
                     past = max(_PAST_LINES // len(labels), _LEAST_PAST_LINES)
                     group.create_task(self._follow(label, past))
+                    await asyncio.sleep(0)  # Keys get a turn, however many hosts there are.
                 followed |= labels
                 if not self._is_everything:
                     return
@@ -73,6 +76,7 @@ class Tail:
             lines=past,
             follow=True,
             rate=_BYTES_A_SECOND // (len(record.workers) + 1 if self._is_everything else 4),
+            interval=max(0.1, len(record.members) / _BATCHES_A_SECOND * self._is_everything),
         )
         its_part = replace(
             record,
@@ -83,12 +87,18 @@ class Tail:
         reading = _OneHost(fleet, its_part, self._selector, query, Reporter(), sink.skip)
         async with aclosing(reading.batches()) as batches:
             async for lines in batches:
-                # Hosts take turns at a steady pace; those that are kept waiting will skip.
-                async with self._turn:
-                    (sink.add_past if lines and lines[0].time < opened else sink.add)(lines)
-                    await asyncio.sleep(len(lines) / _LINES_A_SECOND)
+                await self._wait_for_turn(len(lines))
+                (sink.add_past if lines and lines[0].time < opened else sink.add)(lines)
         for problem in reading.problems if since is None else ():
             sink.add([Line(time.time(), label, ALARM, "error", problem.what, label, None)])
+
+    async def _wait_for_turn(self, lines: int) -> None:
+        """All hosts share one pace. One that is kept waiting for long will skip."""
+        now = time.monotonic()
+        turn = max(self._next_turn, now)
+        self._next_turn = turn + lines / _LINES_A_SECOND
+        if turn - now > _SHORTEST_WAIT:
+            await asyncio.sleep(turn - now)
 
 
 class _OneHost(Reading):

@@ -4,6 +4,7 @@ that cannot be reached delays no other."""
 from __future__ import annotations
 
 import asyncio
+import random
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -91,7 +92,7 @@ class Watch:
                 pause = min(pause * 2, _LONGEST_PAUSE)
             else:
                 pause = _INTERVAL
-            await asyncio.sleep(pause)
+            await _sleep_about(pause)
 
     async def _poll_gpus(self, label: str) -> None:
         while True:
@@ -109,7 +110,7 @@ class Watch:
             is_hung = driver and driver["state"] == "hung"
             # A driver that is slow to answer is left in peace for at least as long.
             pause = max(_GPU_INTERVAL, time.monotonic() - began)
-            await asyncio.sleep(_HUNG_DRIVER_PAUSE if is_hung else pause)
+            await _sleep_about(_HUNG_DRIVER_PAUSE if is_hung else pause)
 
     async def _ask_driver(self, label: str) -> Driver | None:
         """Only over a link that works: logging in again is the other poll's job."""
@@ -128,3 +129,8 @@ class Watch:
                 stored = records.load(self.record.name)
                 if stored and stored.run == self.record.run:
                     self.record = stored
+
+
+async def _sleep_about(seconds: float) -> None:
+    """So that the answers of many hosts do not all arrive at once."""
+    await asyncio.sleep(seconds * random.uniform(0.8, 1.2))

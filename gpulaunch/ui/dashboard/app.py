@@ -8,10 +8,8 @@ from typing import ClassVar
 
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
-from textual.containers import Horizontal
 from textual.driver import Driver
 from textual.screen import ModalScreen
-from textual.widgets import Input, Label
 
 from ...control import changes
 from ...control.reporter import Reporter
@@ -22,14 +20,15 @@ from ...errors import Error, Problem
 from ...options import Options
 from ...plan.model import Worker
 from ..text import harmless, plural
-from .bars import Footer, Header, Notice, Progress
+from .bars import Header, Notice, Progress
 from .dialogs import Help, Question
+from .footer import Footer
 from .keys import bind
 from .log_pane import LogPane
 from .rows import rows_of
 from .table import WorkerTable
 
-_INTERVAL = 0.5
+_MANY_WORKERS = 200
 
 
 class Dashboard(App[Outcome | Error]):
@@ -46,6 +45,7 @@ class Dashboard(App[Outcome | Error]):
         bind("s", "stop"),
         bind("r", "restart"),
         bind("slash", "search"),
+        bind("enter", "leave_search"),
         bind("escape", "back_out"),
         bind("l", "level"),
         bind("p,space", "pause"),
@@ -67,48 +67,39 @@ class Dashboard(App[Outcome | Error]):
     def compose(self) -> ComposeResult:
         snapshot = self._cluster.snapshot()
         self._header, self.table = Header(snapshot.status), WorkerTable(rows_of(snapshot))
-        self.logs, self._notice, self._footer = LogPane(self._cluster), Notice(), Footer(self._keys)
-        self._search = Input(compact=True, select_on_focus=False)
-        self._search_bar = Horizontal(Label(" / "), self._search, id="search")
-        self._search.can_focus = self._search.cursor_blink = False
-        yield from (self._header, self.table, self.logs, self._notice, self._search_bar)
-        yield self._footer
+        self.logs, self._notice = LogPane(self._cluster), Notice()
+        self._footer = Footer(self.logs)
+        yield from (self._header, self.table, self.logs, self._notice, self._footer)
 
     def on_mount(self) -> None:
         # Textual makes every task of the loop eager, which the rest of gpulaunch does not expect.
         asyncio.get_running_loop().set_task_factory(None)
         self.run_worker(self._cluster.run())
-        self.set_interval(_INTERVAL, self._update)
+        self.set_interval(0.5 if len(self.status.workers) < _MANY_WORKERS else 1, self._update)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Dialogs and the search get the keys for themselves."""
         if action in ("interrupt", "suspend_process"):
             return True
-        return not self._is_asking and (not self._search_bar.display or action == "back_out")
-
-    def on_descendant_focus(self) -> None:
-        self._footer.repaint()
+        if self._is_asking:
+            return False
+        if self._footer.is_searching:
+            return action in ("back_out", "leave_search")
+        return action != "leave_search"
 
     def on_worker_table_selected(self) -> None:
         self.logs.follow(self.table.selected.name, self.table.selected.selector)
 
-    def on_input_changed(self, event: Input.Changed) -> None:
-        self.logs.search(event.value)
-
-    def on_input_submitted(self) -> None:
-        self._close_search()
-
-    def on_input_blurred(self) -> None:
-        self._close_search()
-
     def action_search(self) -> None:
-        self._search.can_focus = self._search_bar.display = True
-        self.screen.set_focus(self._search)
+        self._footer.begin_search()
+
+    def action_leave_search(self) -> None:
+        self._focus_a_pane()
 
     def action_back_out(self) -> None:
-        if self._search.value or self._search_bar.display:
-            self._search.value = ""
-            self._close_search()
+        if self.logs.search_text or self._footer.is_searching:
+            self.logs.search("")
+            self._focus_a_pane()
         elif not self.table.display:
             self.action_zoom()
         else:
@@ -116,7 +107,7 @@ class Dashboard(App[Outcome | Error]):
 
     def action_other_pane(self) -> None:
         is_for_table = self.table.display and self.focused is self.logs
-        self.screen.set_focus(self.table if is_for_table else self.logs)
+        self.screen.set_focus(self.table if is_for_table else self.logs, scroll_visible=False)
 
     def action_level(self) -> None:
         self.logs.next_level()
@@ -132,7 +123,7 @@ class Dashboard(App[Outcome | Error]):
         self._focus_a_pane()
 
     def action_help(self) -> None:
-        self.push_screen(Help())
+        self.push_screen(Help(self.status.name))
 
     def action_interrupt(self) -> None:
         """A second Ctrl-C takes the harmless choice."""
@@ -179,23 +170,8 @@ class Dashboard(App[Outcome | Error]):
         self._header.show(snapshot.status)
         self.table.show(rows_of(snapshot))
 
-    def _keys(self) -> Sequence[tuple[str, str]]:
-        if self._search_bar.display:
-            return [("Enter", "keep this search"), ("Esc", "end it")]
-        return [
-            *(("q", "leave"), ("s", "stop"), ("r", "restart"), ("/", "search"), ("l", "level")),
-            *(("p", "pause"), ("Tab", "table" if self.logs.has_focus else "log"), ("?", "help")),
-            *(("↑↓", "scroll" if self.logs.has_focus else "select"), ("z", "zoom log")),
-            *(("←→", "long lines"), ("Esc", "back to all")),
-        ]
-
-    def _close_search(self) -> None:
-        if self._search_bar.display:
-            self._search.can_focus = self._search_bar.display = False
-            self._focus_a_pane()
-
     def _focus_a_pane(self) -> None:
-        self.table.screen.set_focus(self.table if self.table.display else self.logs)
+        self.screen.set_focus(self.table if self.table.display else self.logs, scroll_visible=False)
 
     def _at_stake(self) -> str:
         if not (tasks := self.status.tasks):

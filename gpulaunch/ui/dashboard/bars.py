@@ -1,8 +1,6 @@
-"""The lines above and below: the cluster at a glance, work in progress, and the keys."""
+"""The cluster at a glance, and the line that shows work in progress."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Sequence
 
 from textual.timer import Timer
 
@@ -11,7 +9,7 @@ from ...control.status import Status
 from ...errors import Problem
 from ..tables import STATE_STYLES
 from ..text import format_duration, harmless, plural
-from .paint import ACCENT, MISSING, Pane, Span, Spans, bar, joined, spread, width_of
+from .paint import ACCENT, MISSING, Pane, Span, Spans, bar, joined, spread
 
 _DOT: Span = (" · ", "dim")
 _SPACE: Span = (" ", "")
@@ -53,22 +51,6 @@ class Header(Pane):
             style = "bold red" if kind == "failed" and tasks and tasks[kind] else "bold"
             parts.append([(f"{tasks[kind]:,}", style) if tasks else MISSING, (f" {kind}", "")])
         return [("tasks ", "dim"), *joined(parts, _DOT)]
-
-
-class Footer(Pane):
-    """Keys come in order of importance, and those that do not fit are left out."""
-
-    def __init__(self, keys: Callable[[], Sequence[tuple[str, str]]]) -> None:
-        super().__init__()
-        self._keys = keys
-
-    def paint(self, width: int, height: int) -> list[Spans]:
-        line: Spans = []
-        for key, action in self._keys():
-            hint = [(f" {key}", f"bold {ACCENT}"), (f" {action} ", "")]
-            if width_of(line + hint) <= width:
-                line += hint
-        return [line]
 
 
 class Notice(Pane):

@@ -9,7 +9,7 @@ from functools import partial
 from ...control.watch import HISTORY
 from ..tables import STATE_STYLES
 from ..text import harmless
-from .paint import ACCENT, MISSING, Spans, bar, fit, sparkline
+from .paint import ACCENT, MISSING, Spans, bar, fit, shortened, sparkline
 from .rows import HOT, NEARLY_FULL, Row, total
 
 _ROOMY = 120
@@ -28,9 +28,9 @@ def columns_for(rows: Sequence[Row], width: int) -> list[Column]:
     """The first two say what a row is; the rest are figures. Spare room goes to the history."""
     workers, is_roomy = rows[0].workers, width >= _ROOMY
     digits = len(str(max((worker.id for worker in workers), default=0)))
-    name = partial(_name, digits=digits, in_full=is_roomy)
     longest = max(len(row.name) for row in rows if is_roomy or row.kind != "worker")
     name_width = min(max(longest + (digits + 2) * is_roomy, digits + 11), width // 5)
+    name = partial(_name, width=name_width, digits=digits, in_full=is_roomy)
     identity = [Column("WORKER", name_width, name, False), Column("STATE", 11, _state, False)]
     host = [
         Column("RAM", 9, partial(_ram, with_limit=True)) if is_roomy else Column("RAM", 5, _ram),
@@ -66,14 +66,18 @@ def cells(row: Row, columns: Sequence[Column]) -> list[Spans]:
     return [fit(column.cell(row), column.width, right=column.right) for column in shown]
 
 
-def _name(row: Row, digits: int, in_full: bool) -> Spans:
+def _name(row: Row, width: int, digits: int, in_full: bool) -> Spans:
     if row.kind == "scheduler":
         return [(" " * (digits + 2) + row.name, "")]
     if row.kind != "worker":
-        return [(harmless(row.name), f"bold {ACCENT}" if row.kind == "host" else "bold")]
+        style = f"bold {ACCENT}" if row.kind == "host" else "bold"
+        return [(shortened(harmless(row.name), width), style)]
     worker = row.workers[0]
     name = worker.name if in_full else worker.name.rpartition("-")[2]
-    return [(f" {worker.id:>{digits}} ", "dim"), (harmless(name), "")]
+    return [
+        (f" {worker.id:>{digits}} ", "dim"),
+        (shortened(harmless(name), width - digits - 2), ""),
+    ]
 
 
 def _state(row: Row) -> Spans:
@@ -81,7 +85,8 @@ def _state(row: Row) -> Spans:
         up = sum(worker.state == "running" for worker in row.workers)
         if not row.workers:
             return [(row.state, "green")]
-        return [(f"{up}/{len(row.workers)} up", "green" if up == len(row.workers) else "yellow")]
+        text = f"{up}/{len(row.workers)}" + " up" * (len(row.workers) < 1000)
+        return [(text, "green" if up == len(row.workers) else "yellow")]
     return [(row.state, STATE_STYLES.get(row.state, ""))]
 
 

@@ -36,12 +36,18 @@ class Question(ModalScreen[str | None]):
 
 
 class Help(ModalScreen[None]):
+    def __init__(self, cluster: str) -> None:
+        super().__init__()
+        self._cluster = cluster
+
     def compose(self) -> ComposeResult:
         table = Table.grid(padding=(0, 2))
         for keys, action in HELP.items():
             table.add_row(Text(keys, f"bold {ACCENT}"), action)
         table.add_row()
         table.add_row(Text("RST  MCHK", "dim"), "Restarts, and memcheck's findings")
+        name = "" if self._cluster == "default" else repr(self._cluster)
+        table.add_row(Text("To connect", "dim"), Text(f"client = gpulaunch.connect({name})"))
         yield Static(table)
 
     def on_key(self, event: events.Key) -> None:

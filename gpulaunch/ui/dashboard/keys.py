@@ -4,6 +4,21 @@ from __future__ import annotations
 
 from textual.binding import Binding
 
+FOOTER = {
+    "q": "leave",
+    "s": "stop",
+    "r": "restart",
+    "/": "search",
+    "l": "level",
+    "p": "pause",
+    "Tab": "table/log",
+    "?": "help",
+    "↑↓": "move",
+    "z": "zoom log",
+    "←→": "long lines",
+    "Esc": "back to all",
+}
+FOOTER_OF_SEARCH = {"Enter": "keep this search", "Esc": "end it"}
 HELP = {
     "↑ ↓  PgUp PgDn  Home End": "Select a row, or scroll the log",
     "Tab": "Go from the table to the log, and back",

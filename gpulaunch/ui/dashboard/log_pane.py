@@ -16,7 +16,7 @@ from ...node.logs import OWN_WORDS
 from ...node.logs.levels import Level
 from ..text import harmless, plural
 from .keys import bind
-from .paint import ACCENT, Pane, Spans, fit, joined, spread
+from .paint import ACCENT, Pane, Spans, joined, shortened, spread
 from .scrollback import LONGEST_LINE, Scrollback
 
 _FRAME = 0.1
@@ -150,7 +150,8 @@ class LogPane(Pane, can_focus=True):
 
     def _paint_title(self, width: int) -> Spans:
         rule = ("━", ACCENT) if self.has_focus else ("─", "dim")
-        what = [[("Logs: ", ""), (harmless(self._title), "bold")], [(self.level.upper(), "")]]
+        title = shortened(harmless(self._title), width // 5)
+        what = [[("Logs: ", ""), (title, "bold")], [(self.level.upper(), "")]]
         if self.search_text:
             what.append([(f"/{harmless(self.search_text)}", f"bold {ACCENT}")])
         state: list[Spans] = [[("live", "green")]]
@@ -172,7 +173,8 @@ class LogPane(Pane, can_focus=True):
             text, origin = text[prefix.end() :], f"{prefix[1]}: " * (width >= _ROOMY)
         spans = [(time.strftime(" %H:%M:%S ", time.localtime(line.time)), "dim")]
         if self._label_width:
-            spans += [*fit([(harmless(line.source), ACCENT)], self._label_width), (" ", "")]
+            label = shortened(harmless(line.source), self._label_width)
+            spans.append((label.ljust(self._label_width + 1), ACCENT))
         spans.append((f"{_LETTERS[line.level]} ", f"bold {style}"))
         origin, text = harmless(origin), harmless(text).expandtabs(4)
         start = max(0, self._shift - len(origin))
@@ -181,7 +183,8 @@ class LogPane(Pane, can_focus=True):
 
     def _highlighted(self, text: str, style: str) -> Spans:
         spans, done = [], 0
-        for match in self.scrollback.pattern.finditer(text) if self.scrollback.pattern else ():
+        wanted = re.escape(self.search_text)
+        for match in re.finditer(wanted, text, re.IGNORECASE) if wanted else ():
             spans += [(text[done : match.start()], style), (match[0], f"{style} reverse")]
             done = match.end()
         return [*spans, (text[done:], style)]

@@ -70,11 +70,17 @@ def fit(spans: Spans, width: int, *, right: bool = False) -> Spans:
     return kept
 
 
+def shortened(name: str, width: int) -> str:
+    """Cut in the middle, since names mostly differ at the end."""
+    if len(name) <= width:
+        return name
+    head = max(0, width - 1) // 3
+    return f"{name[:head]}…{name[len(name) - (width - head - 1) :]}"
+
+
 def spread(left: Spans, right: Spans, width: int, filler: Span = (" ", "")) -> Spans:
-    """One at each end of a line. The left gives way."""
+    """One at each end of a line. The right gives way."""
     gap = width - width_of(left) - width_of(right)
-    if gap < 0:
-        return [*fit(left, max(0, width - width_of(right))), *right]
     return [*left, (filler[0] * gap, filler[1]), *right]
 
 

@@ -20,6 +20,7 @@ HOT = 85
 """°C. Most cards slow themselves down not far above this."""
 NEARLY_FULL = 0.8
 """Of a worker's memory limit: where Dask pauses it."""
+_ON_REQUEST = "was asked to restart"
 
 
 class Trouble(IntEnum):
@@ -90,7 +91,7 @@ def _host_row(host: HostView, driver: Driver | None, members: list[Row], is_aliv
     if host.state == "down" and not is_alive:
         row.state = "stopped"
     elif host.state == "down":
-        row.flag(Trouble.ERROR, f"{host.reason}; `gpulaunch add` brings it back")
+        row.flag(Trouble.ERROR, f"{host.reason or 'stopped'}; `gpulaunch add` brings it back")
     elif host.state == "unreachable":
         row.flag(Trouble.ERROR, f"{host.reason}; trying again")
     if driver and driver["state"] != "ok":
@@ -115,6 +116,8 @@ def _worker_row(worker: WorkerView, driver: Driver | None, snapshot: Snapshot) -
         row.flag(Trouble.ERROR, worker.reason)
     elif worker.state == "restarting":
         row.flag(Trouble.WARNING, worker.reason)
+    elif worker.state == "running" and worker.last_end not in (None, _ON_REQUEST):
+        row.flag(Trouble.WARNING, f"{worker.last_end}, and was restarted")
     if worker.findings:
         row.flag(Trouble.ERROR, f"memcheck has {plural(worker.findings, 'finding')}")
     if worker.memory and worker.memory_limit and worker.memory >= NEARLY_FULL * worker.memory_limit:

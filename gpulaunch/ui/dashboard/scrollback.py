@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -43,17 +42,17 @@ class _Entries:
 
 class Scrollback:
     def __init__(self) -> None:
-        self.pattern: re.Pattern[str] | None = None
+        self.search_text = ""
         self.arrived = self.skipped = 0
         self._all = _Entries()
         self._found = _Entries()  # Kept apart, so that a flood does not push matches out.
         self._in_long_line: set[str] = set()
+        self._is_sorted = True
 
     def add_past(self, lines: Sequence[Line]) -> None:
         """One host's, which may be older than what other hosts have sent."""
         self.add(lines)
-        for kept in self._all, self._found:
-            kept.entries = deque(sorted(kept.entries, key=lambda entry: entry[0].time))
+        self._is_sorted = False
 
     def add(self, lines: Sequence[Line]) -> None:
         for line in lines:
@@ -66,23 +65,22 @@ class Scrollback:
         self.skipped += count
 
     def search(self, text: str) -> None:
-        """Show only entries that contain it. Case matters only if it has a capital."""
-        flags = re.IGNORECASE if text == text.lower() else re.NOFLAG
-        self.pattern = re.compile(re.escape(text), flags) if text else None
-        found = []
-        if self.pattern:
-            search = self.pattern.search
-            for entry in self._all.entries:
-                for line in entry:
-                    if search(line.text):
-                        found.append(entry)
-                        break
-        self._found = _Entries(found)
+        """Show only entries that contain it, in any letter case."""
+        self.search_text = text.lower()
+        self._found = _Entries()
+        if wanted := self.search_text:
+            entries = self._all.entries
+            found = {id(e): e for e in entries for line in e if wanted in line.text.lower()}
+            self._found = _Entries(found.values())
 
     def last(self, count: int = CAPACITY) -> list[Line]:
         """The newest lines that the search lets through, oldest first."""
+        if not self._is_sorted:
+            self._is_sorted = True
+            for kept in self._all, self._found:
+                kept.entries = deque(sorted(kept.entries, key=lambda entry: entry[0].time))
         lines: list[Line] = []
-        for entry in reversed((self._found if self.pattern else self._all).entries):
+        for entry in reversed((self._found if self.search_text else self._all).entries):
             lines += entry[::-1]
             if len(lines) >= count:
                 break
@@ -100,7 +98,7 @@ class Scrollback:
             self._all.append(entry := [line])
         if self._found.latest.get(line.source) is entry:
             self._found.lines += 1
-        elif self.pattern and self.pattern.search(line.text):
+        elif self.search_text and self.search_text in line.text.lower():
             self._found.append(entry)
 
     def _is_rest_of_long_line(self, line: Line) -> bool:
