@@ -18,7 +18,7 @@ from ..control.fleet import Fleet
 from ..node import rundir
 from ..options import DECLARATIONS, Options, Source, resolve, sources
 from ..ui.terminal import Terminal
-from .portal import Portal
+from .portal import Portal, before_exit
 
 _LOGIN_OPTIONS = {"python", *(name for name, each in DECLARATIONS.items() if each.group == "SSH")}
 
@@ -35,7 +35,10 @@ class _TunnelledClient(Client):
 
     def __init__(self, portal: Portal[Access], access: Access, **keywords: Any) -> None:
         self._portal, self._access = portal, access
-        super().__init__(access.address, security=prepare_client(access), **keywords)
+        keywords.setdefault("security", prepare_client(access))
+        super().__init__(access.address, **keywords)  # type: ignore[no-untyped-call]
+        if not self.asynchronous:
+            before_exit(self.close)  # While its tunnel and its cluster are still there.
 
     @property
     def dashboard_link(self) -> str | None:

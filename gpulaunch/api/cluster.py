@@ -1,5 +1,8 @@
 """`Cluster`: gpulaunch as a `distributed.deploy.Cluster`."""
 
+# The methods that we inherit have no annotations.
+# mypy: disable-error-code="no-untyped-call"
+
 from __future__ import annotations
 
 import asyncio
@@ -9,9 +12,9 @@ from contextlib import suppress
 from typing import Any, Self
 
 from dask.utils import parse_timedelta
+from distributed import Client
 from distributed.core import Status, rpc
 from distributed.deploy.cluster import Cluster as DaskCluster
-from distributed.exceptions import WorkerStartTimeoutError
 from distributed.objects import SchedulerInfo
 from tornado.ioloop import IOLoop
 
@@ -19,7 +22,7 @@ from ..control.held import Held, hold
 from ..control.request import make_request
 from ..options import Source, sources
 from .client import Notices, prepare_client
-from .portal import Portal
+from .portal import Portal, before_exit
 
 _DISCONNECT_TIMEOUT = 5
 
@@ -32,6 +35,7 @@ class Cluster(DaskCluster):
     """
 
     _supports_scaling = False
+    scheduler_comm: Any
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class Cluster(DaskCluster):
                 self._portal = Portal(self._context)
                 self._portal.enter()
                 self.sync(self._start_once)
+                before_exit(self.close)
             except BaseException:
                 self.close()
                 raise
@@ -70,16 +75,30 @@ class Cluster(DaskCluster):
         return self._dashboard_link
 
     def close(self, timeout: float | None = None) -> Any:
-        """Stop the cluster. Raises StopError if anything may be left."""
+        """Close its clients and stop the cluster. Raises StopError if anything may be left."""
         if self.asynchronous:
             return self._close()
-        if self.status != Status.closed:
-            with suppress(RuntimeError):  # The interpreter is exiting.
-                self.sync(self._disconnect, callback_timeout=timeout)
-            self._loop_runner.stop()
-        if self._portal:
-            self._portal.close()
+        try:
+            if self.status != Status.closed:
+                with suppress(RuntimeError, TimeoutError):  # Its loop may be gone, or stuck.
+                    self.sync(self._disconnect, callback_timeout=timeout)
+                self._loop_runner.stop()
+        finally:
+            if self._portal:
+                self._portal.close()
         return None
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return await self
+
+    def get_client(self) -> Client:
+        """The current client if it is this cluster's, else a new one."""
+        client: Client = super().get_client()
+        return client
 
     def __await__(self) -> Generator[Any, None, Self]:
         async def started() -> Self:
@@ -116,8 +135,10 @@ class Cluster(DaskCluster):
             await self._portal.close_async()
 
     async def _disconnect(self) -> None:
+        clients = [c for c in Client._instances if c.cluster is self and c.loop is self.loop]
         with suppress(OSError):  # A dead scheduler must not keep us from cleaning up.
-            await asyncio.wait_for(super()._close(), _DISCONNECT_TIMEOUT)
+            async with asyncio.timeout(_DISCONNECT_TIMEOUT):
+                await asyncio.gather(*(client.close() for client in clients), super()._close())
         self.status = Status.closed
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: Any = None) -> None:
@@ -130,5 +151,5 @@ class Cluster(DaskCluster):
             if running >= n_workers:
                 return
             if deadline and loop.time() > deadline:
-                raise WorkerStartTimeoutError(running, n_workers, timeout)
+                raise TimeoutError(f"Only {running}/{n_workers} workers arrived after {timeout}")
             await asyncio.sleep(0.1)

@@ -6,12 +6,33 @@ Leases and tunnels must go on while the caller computes, blocks, or runs its own
 from __future__ import annotations
 
 import asyncio
+import os
+import sys
 import threading
-from concurrent.futures import Future, wait
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import AbstractAsyncContextManager
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+
+def before_exit(method: Callable[[], object]) -> None:
+    """Earlier than `atexit`, by which time asyncio has no threads to resolve names or wait with.
+
+    The last one registered runs first, and none runs in a fork, which lacks our threads.
+    """
+    pid, reference = os.getpid(), weakref.WeakMethod(method)
+
+    def call() -> None:
+        if os.getpid() == pid and (alive := reference()):
+            try:
+                alive()
+            except Exception as error:  # Raising would skip the others.
+                print(f"gpulaunch: {error}", file=sys.stderr)
+
+    threading._register_atexit(call)  # type: ignore[attr-defined]
 
 
 class Portal(Generic[T]):
@@ -21,8 +42,7 @@ class Portal(Generic[T]):
         for future in (self.entered, self.left):
             future.set_running_or_notify_cancel()
         self._leave: Future[None] = Future()
-        # Threads of executors are gone by the time that atexit runs, and stopping needs them.
-        threading._register_atexit(self.close)  # type: ignore[attr-defined]
+        before_exit(self.close)
         thread = threading.Thread(target=asyncio.run, args=[self._hold(context)], daemon=True)
         thread.start()
 
@@ -48,13 +68,16 @@ class Portal(Generic[T]):
             self.left.result()
 
     async def close_async(self) -> None:
-        if self._ask_to_leave():
-            await asyncio.wrap_future(self.left)
+        is_first = self._ask_to_leave()
+        (outcome,) = await asyncio.gather(asyncio.wrap_future(self.left), return_exceptions=True)
+        if is_first and outcome:
+            raise outcome
 
     def _ask_to_leave(self) -> bool:
-        if self._leave.done():
+        try:
+            self._leave.set_result(None)
+        except InvalidStateError:
             return False
-        self._leave.set_result(None)
         return True
 
     async def _hold(self, context: AbstractAsyncContextManager[T]) -> None:

@@ -61,8 +61,7 @@ async def open_access(fleet: Fleet, record: Record) -> AsyncIterator[Access]:
     direct = await asyncio.to_thread(direct_access, record)
     address, dashboard = direct.address, direct.dashboard
     async with AsyncExitStack() as tunnels:
-        if not await is_within_reach(record):
-            await require_running(fleet, record)
+        if not await can_connect_directly(fleet, record):
             if record.client.protocol == "ucx":
                 what = f"{address} cannot be reached from here, and UCX cannot be tunnelled"
                 raise StateError(Problem("", what, "run the client there: gpulaunch exec -- CMD"))
@@ -88,8 +87,16 @@ async def wait_until_over(fleet: Fleet, record: Record) -> None:
         await asyncio.sleep(_WATCH_INTERVAL)
 
 
-async def is_within_reach(record: Record) -> bool:
-    """Under TLS, also that it is this very cluster that answers."""
+async def can_connect_directly(fleet: Fleet, record: Record) -> bool:
+    """Raises StateError if the cluster has ended."""
+    is_answered = await _is_answered(record)
+    # Only TLS proves that it is this cluster, and not a later one on its port.
+    if not (is_answered and record.client.protocol == "tls"):
+        await require_running(fleet, record)
+    return is_answered
+
+
+async def _is_answered(record: Record) -> bool:
     host, port = scheduler_socket(record)
     if is_loopback(host) and record.master.machine != here.machine():
         return False

@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, suppress
 import click
 
 from ...control import record as records
-from ...control.access import direct_access, is_within_reach, require_running, wait_until_over
+from ...control.access import can_connect_directly, direct_access, require_running, wait_until_over
 from ...control.client_process import signals_to
 from ...control.commands import Command
 from ...control.fleet import Fleet, each, problems_of
@@ -32,9 +32,9 @@ async def env_command(invocation: Invocation) -> None:
     """Print shell lines after which a plain Client() connects."""
     options, terminal = invocation.options, invocation.terminal
     record = records.require(options.cluster, running=True)
-    if not await is_within_reach(record):
-        async with Fleet(options, terminal.prompter, record) as fleet:
-            await require_running(fleet, record)
+    async with Fleet(options, terminal.prompter, record) as fleet:
+        is_within_reach = await can_connect_directly(fleet, record)
+    if not is_within_reach:
         fix = "gpulaunch.connect() tunnels over SSH; `gpulaunch exec` runs a command there"
         terminal.warn(Problem("", "the scheduler cannot be reached directly from here", fix))
     print(shell_lines(direct_access(record).environment()), end="")

@@ -1,0 +1,83 @@
+"""From a laptop: the hosts are on a network that only a bastion reaches."""
+
+import re
+import sys
+
+import pytest
+from lab import wait_until
+
+USE = """
+    import urllib.request
+    blob = client.scatter(b"x" * 5_000_000)
+    size = len(client.submit(bytes.upper, blob).result())
+    status = urllib.request.urlopen(client.dashboard_link).status
+    print(client.scheduler.address.rpartition(":")[0], len(client.nthreads()), size, status)
+"""
+
+
+@pytest.fixture(scope="module")
+def laptop(module_lab):
+    module_lab.host("bastion", networks=("main", "inner"))
+    module_lab.hosts("a", "b", gpus=1, networks=("inner",), sshd_config="AllowTcpForwarding no")
+    (module_lab.controller.home / ".ssh/config").write_text("Host a b\n  ProxyJump bastion\n")
+    return module_lab
+
+
+@pytest.fixture(autouse=True)
+def nothing_remains(laptop):
+    yield
+    laptop.stop_and_check()
+
+
+def fetch(lab, url):
+    code = f"import urllib.request; print(urllib.request.urlopen({url!r}).status)"
+    return lab.controller.run("python", "-c", code, check=False).stdout == "200\n"
+
+
+@pytest.mark.parametrize("protocol", ["tls", "tcp"])
+def test_cluster_and_connect_tunnel(laptop, protocol):
+    code = f"""import gpulaunch
+with gpulaunch.Cluster(["a", "b"], protocol={protocol!r}) as cluster:
+  with cluster.get_client() as client: {USE}
+  with gpulaunch.connect(cluster.name) as client: {USE}"""
+    assert laptop.python(code) == f"{protocol}://127.0.0.1 2 5000000 200\n" * 2
+
+
+@pytest.mark.parametrize("protocol", ["tls", "tcp"])
+def test_run_tunnels(laptop, protocol):
+    code = f"from distributed import Client\nwith Client() as client: {USE}"
+    result = laptop.gpulaunch(
+        "run", "--hosts=a", "--protocol", protocol, "--", "python", "-c", code
+    )
+    assert result.stdout == f"{protocol}://127.0.0.1 1 5000000 200\n"
+
+
+def test_ucx_cannot_be_tunnelled_and_points_to_exec(laptop, ucx_python):
+    words = ["run", "--hosts=a", "--protocol=ucx", "--", "true"]
+    result = laptop.gpulaunch(*words, python=ucx_python, check=False)
+    assert result.returncode == 1
+    assert "UCX cannot be tunnelled" in result.stderr
+    assert "gpulaunch exec" in result.stderr
+
+
+def test_a_notebook_survives_a_closed_lid_and_ends_with_stop(laptop):
+    laptop.gpulaunch("start", "--hosts=a")
+    assert "cannot be reached directly" in laptop.gpulaunch("env").stderr
+    server = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", "8888"]
+    first = laptop.spawn("exec", "--detach", "--forward", "8888", "--", *server)
+    wait_until(lambda: fetch(laptop, "http://localhost:8888"), "the server to answer")
+    taken = laptop.gpulaunch("exec", "--forward", "8888", check=False)
+    assert (taken.returncode, "--forward 9999:8888" in taken.stderr) == (2, True)
+    first.kill()
+
+    second = laptop.spawn("exec", "--forward", "0:8888")
+    url = "http://" + re.search(r"localhost:\d+", second.stderr.readline())[0]
+    assert fetch(laptop, url)
+    for process in laptop["bastion"].processes():  # Its sessions, as after a night's sleep.
+        process.kill()
+    wait_until(lambda: fetch(laptop, url), "the tunnel to log in again")
+    assert '"GET / HTTP/1.1" 200' in laptop.gpulaunch("logs", "--host=a").stdout
+
+    laptop.gpulaunch("stop")
+    assert second.wait(60) == 0
+    assert laptop["a"].listening() == []
