@@ -25,6 +25,7 @@ def pack_uploads(paths: Sequence[str]) -> dict[str, bytes]:
     for path in map(Path, paths):
         try:
             is_folder = path.is_dir() and not (path / "__init__.py").exists()
+            file = None
             for file in _walk(path, _rules_above(path)) if path.is_dir() else [path]:
                 name = f"{rundir.UPLOADS}/{file.relative_to(path if is_folder else path.parent)}"
                 if sources.setdefault(name, file) != file:
@@ -39,6 +40,8 @@ def pack_uploads(paths: Sequence[str]) -> dict[str, bytes]:
                     raise OptionError(Problem(f"--upload {path}", what, fix))
         except OSError as error:
             raise _unreadable("--upload", error) from None
+        if file is None:
+            raise OptionError(Problem(f"--upload {path}", "has no file that is not ignored"))
     return {name: _read("--upload", file) for name, file in sources.items()}
 
 
@@ -79,7 +82,8 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
         if path.is_file():
             yield path
         elif path.is_dir() and not (path / "pyvenv.cfg").exists():
-            is_loop = folder.resolve().is_relative_to(path.resolve())
+            # A link to a folder on the way here would lead in circles.
+            is_loop = any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
             yield from () if is_loop else _walk(path, rules)
 
 

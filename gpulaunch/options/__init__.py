@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import OptionError, Problem
-from .table import DECLARATIONS, Options, flag
+from .table import DECLARATIONS, Declaration, Options, flag
 from .values import variables
 
 __all__ = ["DECLARATIONS", "Options", "Source", "check_consistency", "flag", "resolve", "sources"]
@@ -21,10 +23,19 @@ _LIFTED = {
     ("worker_options", "nthreads"): "nthreads",
     ("worker_options", "memory_limit"): "memory_limit",
     ("worker_options", "local_directory"): "local_directory",
+    ("worker_options", "resources"): "resources",
+    ("worker_options", "env"): "worker_env",
+    ("worker_options", "worker_port"): "worker_port",
     ("worker_options", "interface"): "interface",
     ("scheduler_options", "interface"): "interface",
     ("scheduler_options", "port"): "scheduler_port",
     ("scheduler_options", "dashboard_address"): "dashboard_address",
+}
+_INSTEAD = {
+    "replace": "give --replace as a flag, each time you mean it",
+    "connect_options": "ssh_username, ssh_port, ssh_private_key, host_keys, or your SSH config",
+    "n_workers": "workers_per_host",
+    "threads_per_worker": "nthreads",
 }
 
 
@@ -46,7 +57,7 @@ def sources(
         name = key.removeprefix(PREFIX).lower()
         if key.startswith(PREFIX) and value and name != "config":
             if name in _NAMES:
-                environment[name] = value
+                environment[name] = _from_variable(DECLARATIONS[_NAMES[name]], value)
             else:
                 notice(f"{key} is ignored, as it is not an option: {_advice(name, _variable)}")
     found = [given, Source(environment, _variable)]
@@ -121,6 +132,14 @@ def _with_own_options_lifted(source: Source) -> Source:
     return replace(source, values=values)
 
 
+def _from_variable(declaration: Declaration, text: str) -> Any:
+    """A JSON list stands for a repeated flag."""
+    with suppress(ValueError):
+        if declaration.repeatable and isinstance(items := json.loads(text), list):
+            return items
+    return text
+
+
 def _variable(name: str) -> str:
     return PREFIX + name.upper()
 
@@ -128,8 +147,8 @@ def _variable(name: str) -> str:
 def _advice(name: str, spell: Callable[[str], str]) -> str:
     import difflib
 
-    if name == "replace":
-        return "give --replace as a flag, each time you mean it"
+    if name in _INSTEAD:
+        return _INSTEAD[name]
     nearest = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.4)
     return f"the nearest is {spell(nearest[0])}" if nearest else "see `gpulaunch start --help`"
 
@@ -147,13 +166,16 @@ def _read_toml(path: str) -> Source:
     except UnicodeError:
         raise OptionError(Problem(path, "is not UTF-8 text", "save it as UTF-8")) from None
     except tomllib.TOMLDecodeError as error:
-        fix = 'write one `key = "value"` a line, with text in straight quotes'
+        fix = 'write one `key = "value"` a line, with plain spaces, and text in straight quotes'
         raise OptionError(Problem(path, f"is not valid TOML: {error}", fix)) from None
 
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in table.items():
         # Keys may stand under their heading in --help, such as [network].
         is_heading = key.lower() in _GROUPS and isinstance(value, dict)
-        for name, item in value.items() if is_heading else [(key, value)]:
-            values[name.lower().replace("-", "_")] = item
+        for spelling, item in value.items() if is_heading else [(key, value)]:
+            name = spelling.lower().replace("-", "_")
+            if (name := _NAMES.get(name, name)) in values:
+                raise OptionError(Problem(f"{path}: {spelling}", "is set twice", "keep one"))
+            values[name] = item
     return Source(values, lambda name: name.replace("_", "-"), f"{path}: ")

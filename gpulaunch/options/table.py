@@ -133,7 +133,8 @@ class Options:
         repeatable=True)
     upload: list[str] = _environment.value(
         "PATH", read.each(read.local_path),
-        "Make a file, package or folder importable on the hosts.", list, repeatable=True)
+        "Make a file, package or folder importable on the hosts; 64 MiB in all.", list,
+        repeatable=True)
     start_method: str = _environment.choice(
         "fork|spawn", "`spawn` gives each worker a fresh interpreter. [default: fork]", "fork")
 
@@ -147,7 +148,7 @@ class Options:
         "FILE", read.local_path, "Write Dask's scheduler file here, on this machine.")
 
     transport: str | None = _ssh.choice(
-        "asyncssh|openssh|srun", "How to reach the hosts. [default: asyncssh]")
+        "asyncssh|openssh|srun", "[default: asyncssh; srun inside a Slurm job]")
     ssh_username: str | None = _ssh.value("USER", read.text, "[default: as the SSH config says]")
     ssh_port: int | None = _ssh.value("PORT", read.port, "[default: as the SSH config says]")
     ssh_private_key: str | None = _ssh.value("FILE", read.local_path, "A key to log in with.")
@@ -210,9 +211,9 @@ class Options:
     worker_class: str | None = _dask.value(
         "CLASS", read.class_name, "[default: distributed.Worker]")
     worker_options: dict[str, Any] = _dask.value(
-        "JSON", read.keywords, "Keywords for the worker class.", dict)
+        "JSON", read.keywords, "Keywords for the worker class.", dict, secret=True)
     scheduler_options: dict[str, Any] = _dask.value(
-        "JSON", read.keywords, "Keywords for distributed.Scheduler.", dict)
+        "JSON", read.keywords, "Keywords for distributed.Scheduler.", dict, secret=True)
     # fmt: on
 
     @property

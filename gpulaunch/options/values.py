@@ -196,6 +196,8 @@ def libraries(value: object) -> list[str]:
 def variables(value: object) -> dict[str, str]:
     """`KEY=VALUE`, or `KEY` for the controller's own value. Messages never quote a value."""
     if isinstance(value, Mapping):
+        if any(isinstance(item, Mapping | list) for item in value.values()):
+            raise ValueError("expected text or a number for each variable")
         value = [key if item is None else f"{key}={item}" for key, item in value.items()]
     found = {}
     for item in _items(value):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shlex
 import signal
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
@@ -54,7 +55,13 @@ class _Command(click.Command):
         words: list[str] = []
         if self.takes_command and "--" in args:
             args, words = args[: args.index("--")], args[args.index("--") + 1 :]
-        rest = super().parse_args(ctx, args)
+        try:
+            rest = super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if not self.takes_command or words:
+                raise
+            hint = "The command to run goes after `--`."
+            raise click.UsageError(f"{error.format_message()}\n{hint}", ctx) from None
         if self.takes_command:
             ctx.params["words"] = words
         return rest
@@ -91,7 +98,7 @@ def command(
             with Terminal() as terminal:
                 _answer_dask_ssh(parameters, terminal)
                 if files := parameters.pop("files", None):
-                    given["hostfile"] = _one_hostfile(files, takes_command)
+                    given["hostfile"] = _one_hostfile(files, given, takes_command)
                 layers = sources(Source(given, flag), config, terminal.note)
                 return _run(function(Invocation(layers, terminal), **parameters), terminal)
 
@@ -164,15 +171,20 @@ def _answer_dask_ssh(parameters: dict[str, Any], terminal: Terminal) -> None:
         raise click.UsageError(f"--remote-dask-worker has no use here: {instead}")
 
 
-def _one_hostfile(files: tuple[str, ...], takes_command: bool) -> str:
+def _one_hostfile(files: tuple[str, ...], given: dict[str, Any], takes_command: bool) -> str:
+    if given["hostfile"]:
+        fix = "give one hostfile, or name all hosts with --hosts"
+        raise HostfileError(Problem("--hostfile", "cannot be used with more hosts or files", fix))
     if len(files) == 1:
         return files[0]
-    import shlex
-
-    if takes_command and os.path.exists(files[0]):
+    if any(given.get(name) for name in ("env", "scheduler_env", "worker_env")):
+        # The extra words may be part of a value, and so must not be shown.
+        fix = "quote values with spaces, --env 'KEY=a b', and give host names to --hosts"
+    elif takes_command and os.path.exists(files[0]):
         fix = f"gpulaunch run {shlex.quote(files[0])} -- {shlex.join(files[1:])}"
         raise HostfileError(Problem("", "the command must come after `--`", fix))
-    fix = f"if these are hosts, give them as --hosts {shlex.quote(','.join(files))}"
+    else:
+        fix = f"if these are hosts, give them as --hosts {shlex.quote(','.join(files))}"
     raise HostfileError(Problem("", f"expected one hostfile, got {len(files)} words", fix))
 
 
