@@ -1,0 +1,78 @@
+"""The main job, far from the checkout: from a wheel, from git, and on the oldest Dask."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from lab import CHECKOUT
+
+EXAMPLE = (CHECKOUT / "examples/array_sum.py").read_text()
+# Offline, since `make test` has left every dependency in uv's cache.
+UV = [Path(sys.executable).with_name("uv"), "--quiet", "--offline"]
+
+
+def sh(*argv, cwd):
+    result = subprocess.run(argv, cwd=cwd, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture(scope="module")
+def lab(module_lab):
+    module_lab.hosts("a", "b", gpus=2)
+    return module_lab
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """A repository of the working tree, and an empty environment."""
+    work = tmp_path_factory.mktemp("install")
+    shutil.copytree(CHECKOUT / "gpulaunch", work / "repository/gpulaunch")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(CHECKOUT / name, work / "repository")
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "--message=All"]):
+        sh("git", *words, cwd=work / "repository")
+    sh(*UV, "venv", "--python", sys.executable, "env", cwd=work)
+    return work
+
+
+def do_the_main_job(lab, programs):
+    def gpulaunch(*words):
+        __tracebackhide__ = True
+        env = {"PATH": f"{programs}:/usr/bin:/bin"}
+        return lab.controller.run("gpulaunch", *words, env=env).stdout
+
+    assert "4 GPU workers on 2 hosts" in gpulaunch("start", lab.hostfile("a\nb\n"))
+    assert "4 workers" in gpulaunch("exec", "--", "python", "-c", EXAMPLE)
+    count = lab.client("len(client.nthreads())", python=programs / "python")
+    assert count == 4
+    assert "b-gpu1" in gpulaunch("status")
+    assert "Start worker at" in gpulaunch("logs", "--worker=3")
+    gpulaunch("stop")
+    assert not any(host.processes() for host in (lab["a"], lab["b"]))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_from_an_installation(lab, work, source):
+    requirement = f"git+file://{work}/repository"
+    if source == "wheel":
+        sh(*UV, "build", "--out-dir=dist", "repository", cwd=work)  # By way of an sdist.
+        (requirement,) = work.glob("dist/*.whl")
+    install = ["pip", "install", "--python=env/bin/python", "--reinstall-package=gpulaunch"]
+    sh(*UV, *install, requirement, "numpy", cwd=work)
+
+    where = lab.python(
+        "import gpulaunch; print(*gpulaunch.__path__)", python=work / "env/bin/python"
+    )
+    package = Path(where.strip())
+    assert package.is_relative_to(work / "env")
+    sources = (file for file in (work / "repository/gpulaunch").rglob("*") if file.is_file())
+    names = [file.relative_to(work / "repository/gpulaunch") for file in sources]
+    assert [name for name in names if name.suffix != ".pyc" and not (package / name).exists()] == []
+    do_the_main_job(lab, work / "env/bin")
+
+
+def test_on_the_oldest_distributed(lab, oldest_python):
+    do_the_main_job(lab, Path(oldest_python).parent)
