@@ -18,7 +18,14 @@ from gpulaunch.node.rpc import Refusal
 from gpulaunch.node.waiting import until
 
 EVERYTHING = Query(
-    sources=None, level="debug", grep=None, since=None, lines=None, follow=False, rate=None
+    sources=None,
+    level="debug",
+    grep=None,
+    since=None,
+    lines=None,
+    follow=False,
+    rate=None,
+    interval=0.01,
 )
 
 

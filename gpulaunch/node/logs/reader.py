@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypedDict
@@ -17,8 +18,6 @@ from .merging import merge
 from .sieve import Sieve
 from .source import Source
 
-_POLL = 0.1
-_POLLS_PER_SECOND = 10
 _BATCH_SIZE = 2**18
 _LEAST_RATE = 80 * 2**10
 _HURRIED_REACH = 2**24
@@ -34,6 +33,8 @@ class Query(TypedDict):
     follow: bool
     rate: int | None
     """Bytes a second of one source beyond which a follower would rather skip than fall behind."""
+    interval: float
+    """Seconds between a follower's looks at the files."""
 
 
 class Batch(TypedDict, total=False):
@@ -73,10 +74,10 @@ async def read_logs(
     reported = reader.lost(lost)
     yield Batch(lost=reported, is_current=True)
 
-    polls = itertools.count(1)
+    polls, polls_per_second = itertools.count(1), math.ceil(1 / query["interval"])
     while query["follow"] and lost is not None:
-        await asyncio.sleep(_POLL)
-        if next(polls) % _POLLS_PER_SECOND == 0:
+        await asyncio.sleep(query["interval"])
+        if next(polls) % polls_per_second == 0:
             lost = await lost_lines()
             if not reported and (reported := reader.lost(lost)):
                 yield Batch(lost=reported)
@@ -163,7 +164,7 @@ class _Reader:
         """A source may save up one second's worth, so that a burst such as a traceback passes."""
         skipped = 0
         for name, source in self._sources.items():
-            credit = min(rate, self._credit.get(name, rate) + rate * _POLL)
+            credit = min(rate, self._credit.get(name, rate) + rate * self._query["interval"])
             skipped += await source.skip_to(self._ends[name] - int(credit))
             self._credit[name] = max(0, credit - (self._ends[name] - source.cursor.position))
         return skipped

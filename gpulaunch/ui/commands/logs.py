@@ -77,6 +77,7 @@ async def logs_command(
         lines=lines,
         follow=follow,
         rate=None,
+        interval=0.1,
     )
     record = records.require(options.cluster)
     if previous:
