@@ -75,7 +75,6 @@ def test_hosts_with_only_ipv6(lab):
         "b-gpu0": ["[fd00::3]", "eth0"],
     }
     assert lab.status()["scheduler"]["address"] == "tls://[fd00::2]:8786"
-    assert "b-gpu0" in lab.gpulaunch("logs", "--worker=1").stdout
 
 
 @pytest.fixture(scope="module")

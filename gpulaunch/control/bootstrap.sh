@@ -74,8 +74,10 @@ _gl_python_before=$(command -v python3)
 if [ -n "$_gl_setup" ]; then
     _gl_stage setup
     # The redirections also give us these descriptors back, whatever the setup does to them.
-    eval "$_gl_setup" >&2 9<&- || { echo "exit status $?" >&2; exit 1; }
+    eval "$_gl_setup" >&2 9<&-
+    _gl_status=$? # Not with `||`, which would turn off a `set -e` in the setup.
     set +eux
+    [ "$_gl_status" = 0 ] || { echo "exit status $_gl_status" >&2; exit 1; }
 fi
 if [ -n "$_gl_conda_env" ]; then
     _gl_stage conda
