@@ -73,8 +73,7 @@ def test_a_notebook_survives_a_closed_lid_and_ends_with_stop(laptop):
     second = laptop.spawn("exec", "--forward", "0:8888")
     url = "http://" + re.search(r"localhost:\d+", second.stderr.readline())[0]
     assert fetch(laptop, url)
-    for process in laptop["bastion"].processes():  # Its sessions, as after a night's sleep.
-        process.kill()
+    laptop["bastion"].kill_processes()  # Its logins, as after a night's sleep.
     wait_until(lambda: fetch(laptop, url), "the tunnel to log in again")
     assert '"GET / HTTP/1.1" 200' in laptop.gpulaunch("logs", "--host=a").stdout
 

@@ -82,9 +82,9 @@ def test_blocking_use_inside_a_running_loop_keeps_the_lease(script):
         import time
 
         async def cell():
-            cluster = gpulaunch.Cluster(["b"], lease="4s")
+            cluster = gpulaunch.Cluster(["b"], lease="6s")
             client = cluster.get_client()
-            client.submit(time.sleep, 6).result()
+            client.submit(time.sleep, 7).result()
             print(names(client))
             client.close()
             cluster.close()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import HostfileError, Problem
+from ..errors import HostfileError, OptionError, Problem
 from ..hosts import Host, Hostfile, allocation, parse_hosts, read_hostfile
 from ..options import Options, Source, check_consistency, flag, resolve
 from ..plan import roster
@@ -66,6 +66,9 @@ def _inside_slurm(
     """The job's own nodes are reached with srun, which keeps to its GPUs and ends with it."""
     transport = options.transport
     are_named = options.hostfile or options.hosts
+    if not are_named and os.environ.get("SLURM_PROCID", "0") != "0":
+        what = "srun started this several times, and each would make a cluster of all nodes"
+        raise OptionError(Problem("Slurm", what, "leave out srun: gpulaunch calls it by itself"))
     if not transport and (not are_named or (is_held and all(map(_is_of_the_job, hosts)))):
         transport = "srun"
     elif not transport and any(not host.is_local for host in hosts):

@@ -113,5 +113,5 @@ def _all_its_gpus(job: str, node: str) -> list[str]:
 def _no_job(job: str) -> Failure:
     return Failure(
         f"Slurm job {job} is not running, so srun cannot reach this host",
-        "--transport asyncssh, if you may log in there without a job",
+        "read a finished job's logs in ~/.local/state/gpulaunch/logs, or use --transport asyncssh",
     )
