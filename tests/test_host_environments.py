@@ -36,7 +36,7 @@ def refusal(lab, *arguments):
 
 
 def make_environment(host, prefix):
-    """A Python of its own at `prefix`, which borrows the packages of the one that runs the tests."""
+    """A Python of its own at `prefix`, which borrows the packages that the tests run with."""
     host.run(sys.executable, "-m", "venv", "--without-pip", prefix)
     (packages,) = prefix.glob("lib/python*/site-packages")
     write(packages / "borrowed.pth", sysconfig.get_path("purelib"))
