@@ -19,11 +19,16 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 from lab import Gpu, Lab  # noqa: E402
 from terminal_screen import TerminalScreen  # noqa: E402
 
-SIZE = (32, 132)
-SECONDS = 70  # Long enough to fill the history.
+SIZE = (39, 132)
+SECONDS = 80  # Long enough to fill the history.
 DARK = {
-    **{"background": "#14171c", "default": "#d7dae0", "red": "#f2777a", "green": "#7ec98f"},
-    **{"brown": "#ecc46f", "magenta": "#c49be0", "cyan": "#62c3d6"},
+    "background": "#14171c",
+    "default": "#d7dae0",
+    "red": "#f2777a",
+    "green": "#7ec98f",
+    "brown": "#ecc46f",
+    "magenta": "#c49be0",
+    "cyan": "#62c3d6",
 }
 WORK = """
 import random, time
@@ -87,7 +92,7 @@ def main():
         for second in range(SECONDS):
             for host in hosts:
                 busy_gpus(host, 4, second)
-            if second == SECONDS - 6:
+            if second == SECONDS - 3:
                 victim = hosts[2].process(lab.status()["workers"][10]["pid"])
                 os.kill(victim.pid, signal.SIGKILL)
             view.text()

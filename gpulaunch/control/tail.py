@@ -68,6 +68,9 @@ class Tail:
 
     async def _read(self, label: str, past: int, since: float | None) -> None:
         record, sink, opened = self._watch.record, self._sink, time.time()
+        hosts, writers = (
+            (len(record.members), len(record.workers)) if self._is_everything else (1, 1)
+        )
         query = Query(
             sources=None,
             level=self._level,
@@ -75,8 +78,8 @@ class Tail:
             since=since,
             lines=past,
             follow=True,
-            rate=_BYTES_A_SECOND // (len(record.workers) + 1 if self._is_everything else 4),
-            interval=max(0.1, len(record.members) / _BATCHES_A_SECOND * self._is_everything),
+            rate=_BYTES_A_SECOND // max(writers, 4),
+            interval=min(max(hosts / _BATCHES_A_SECOND, 0.1), 0.7),
         )
         its_part = replace(
             record,
