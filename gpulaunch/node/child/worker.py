@@ -17,13 +17,9 @@ from .. import rundir
 from ..rpc import Peer
 from ..schema import Context, ProcessSpec
 from ..waiting import background, first, until
-from .common import configure, import_routes
+from .common import configure
 
 _HANDOVER = 0.5  # Clients get this long to fetch what was finished during the grace.
-
-
-def prepare() -> None:
-    import_routes("worker")
 
 
 async def run_worker(spec: ProcessSpec, context: Context, agent: Peer) -> None:

@@ -1,0 +1,181 @@
+"""A scheduler or an agent that dies or freezes, and hosts that cannot be reached."""
+
+import pytest
+from faults import (
+    STRAYS,
+    Session,
+    assert_nothing_left,
+    await_empty,
+    find,
+    host_of,
+    start,
+    status_when,
+    strays,
+)
+
+SILENCE = "--silence-timeout=6s"
+
+
+def signal_scheduler(lab, how):
+    getattr(lab["a"].process(lab.status()["scheduler"]["pid"]), how)()
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("kill", "the scheduler was killed by SIGKILL"),
+        ("suspend", "the scheduler was frozen for 6"),
+    ],
+)
+def test_the_schedulers_end_frees_every_gpu(lab, how, reason):
+    hosts = lab.hosts("a", "b", gpus=1)
+    start(lab, "a,b", SILENCE)
+
+    signal_scheduler(lab, how)
+
+    assert_nothing_left(*hosts)
+    status = lab.status()
+    assert (status["state"], status["scheduler"]["state"]) == ("failed", "failed")
+    assert reason in status["reason"]
+    assert reason in lab.gpulaunch("stop").stderr
+
+
+@pytest.mark.parametrize(
+    ("how", "end"), [("kill", "was killed"), ("suspend", "was frozen for 6 s")]
+)
+def test_an_agents_end_frees_its_gpus_and_the_masters_frees_all(lab, how, end):
+    a, b, c = lab.hosts("a", "b", "c", gpus=1)
+    start(lab, "a,b,c", SILENCE)
+
+    getattr(find(c, "agent"), how)()
+
+    await_empty(c)
+    status = lab.status()
+    assert (status["state"], status["reason"]) == ("degraded", "c is down")
+    assert host_of(status, "c")["reason"] == f"its agent {end}"
+    assert a.gpu_contexts() and b.gpu_contexts()
+
+    getattr(find(a, "agent"), how)()
+
+    await_empty(a, b)
+    status = lab.status()
+    assert (status["state"], status["reason"]) == ("failed", f"a: its agent {end}")
+    assert "the master" in host_of(status, "b")["reason"]
+    lab.gpulaunch("stop")
+    assert_nothing_left(a, b, c)
+
+
+def test_client_shutdown_ends_the_whole_cluster(lab):
+    hosts = lab.hosts("a", "b", gpus=1)
+    start(lab, "a,b")
+
+    lab.client(STRAYS + "client.run(leave_strays)\nclient.shutdown()")
+
+    assert_nothing_left(*hosts)
+    assert not any(map(strays, hosts))
+    status = lab.status()
+    assert (status["state"], status["reason"]) == ("stopped", "the scheduler was shut down")
+
+
+def test_a_host_that_is_cut_off_rejoins_and_no_crash_is_counted(lab):
+    _, b = lab.hosts("a", "b", gpus=1)
+    start(lab, "a,b")
+    with Session(lab) as session:
+        session("squares = client.map(lambda n: n**2, range(20)); wait(squares); None")
+        with lab.partition("a", "b"):
+            status = status_when(lab, "degraded", "status to notice")
+            assert host_of(status, "b")["state"] == "unreachable"
+            assert host_of(status, "b")["reason"] == "it cannot reach the master"
+            b.process(status["workers"][1]["pid"]).kill()
+            status = status_when(lab, lambda s: s["workers"][1]["state"] == "restarting", "its end")
+            assert "after losing the scheduler" in status["workers"][1]["reason"]
+            assert not b.gpu_contexts()
+
+        status = status_when(lab, "running", "b to rejoin")
+        assert status["workers"][1]["restarts"] == 1
+        assert session("client.submit(sum, squares).result(60)") == 2470
+
+        b.process(status["workers"][1]["pid"]).kill()
+        session.await_replacement("b-gpu0", status["workers"][1]["pid"])
+        assert lab.status()["workers"][1]["last_end"] == "was killed by SIGKILL"
+
+
+def test_a_host_gives_up_after_the_stated_time_and_add_brings_it_back(lab):
+    _, b = lab.hosts("a", "b", gpus=1)
+    start(lab, "a,b", "--silence-timeout=4s")
+
+    with lab.partition("a", "b"):
+        assert_nothing_left(b)
+        status = lab.status()
+        assert (status["state"], host_of(status, "b")["state"]) == ("degraded", "down")
+        assert host_of(status, "b")["reason"] == "the master was out of reach for 4 s"
+
+    lab.gpulaunch("add", "b")
+    assert lab.status()["state"] == "running"
+
+
+def test_status_ends_in_time_at_whatever_stage_a_host_stalls(lab):
+    _, cut, slow, frozen = lab.hosts("a", "cut", "slow", "frozen", gpus=1)
+    start(lab, "a,cut,slow,frozen")
+    (slow.home / ".bashrc").write_text("read -t 100 <> <(:)\n")
+    find(frozen, "agent").suspend()
+
+    with lab.partition(cut):
+        # The command's own clock, so that a slow start of Python here does not count.
+        *shown, seconds = lab.python("""
+            import time
+            import asyncssh, gpulaunch.ui.commands.status
+            from gpulaunch.ui.cli import gpulaunch
+            begun = time.monotonic()
+            try:
+                gpulaunch(["status"])
+            except SystemExit:
+                print(time.monotonic() - begun)
+        """).splitlines()
+
+    assert "degraded" in shown[0]
+    troubles = "".join(line for line in shown[1:] if "unreachable" in line)
+    assert all(name in troubles for name in ("cut", "slow", "frozen"))
+    assert float(seconds) < 10
+    (slow.home / ".bashrc").unlink()
+    find(frozen, "agent").resume()
+    status_when(lab, "running", "all to be back")
+    lab.gpulaunch("stop", "--grace=0")
+    slow.kill_processes()
+
+
+def test_min_workers_starts_without_the_bad_hosts(lab, tmp_path):
+    _, _, refusing, crashing = lab.hosts("a", "b", "c", "d", gpus=1)
+    (refusing.home / ".ssh/authorized_keys").write_text("")
+    preload = tmp_path / "picky.py"
+    preload.write_text("import socket\nassert socket.gethostname() != 'd', 'd is unwell'\n")
+
+    result = start(lab, "a,b,c,d", "--min-workers=50%", "--preload", preload)
+
+    assert "c: left out" in result.stderr and "d: left out" in result.stderr
+    assert "d is unwell" in result.stderr
+    status = lab.status()
+    assert (status["state"], [host["host"] for host in status["hosts"]]) == ("running", ["a", "b"])
+    assert_nothing_left(refusing, crashing)
+
+
+def test_too_few_workers_roll_back(lab):
+    hosts = lab.hosts("a", "b", gpus=1)
+    (hosts[1].home / ".ssh/authorized_keys").write_text("")
+
+    result = start(lab, "a,b", "--min-workers=2", check=False)
+
+    assert result.returncode == 1
+    assert "2 workers are needed, but only 1 can be had" in result.stderr
+    assert_nothing_left(*hosts)
+
+
+def test_memory_terminate_can_be_turned_off(machine):
+    off = {"DASK_DISTRIBUTED__WORKER__MEMORY__TERMINATE": "False"}
+    start(machine, "localhost", "--nworkers=1", "--memory-limit=20MiB", env=off)
+
+    assert machine.client("len(client.run(lambda: __import__('time').sleep(1)))") == 1
+
+    (worker,) = machine.status()["workers"]
+    assert worker["memory"] > worker["memory_limit"]
+    assert (worker["state"], worker["restarts"]) == ("running", 0)
