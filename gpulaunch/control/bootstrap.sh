@@ -70,13 +70,25 @@ _gl_activate() {
     _gl_fail no_conda
 }
 
+# Without a terminal nothing hangs up on us, so find out by writing whether the login is gone,
+# and then end the login's own process group. Prints the watcher's pid.
+_gl_watch_login() {
+    (
+        trap '' PIPE
+        while sleep 1 2>&- && kill -0 $$ 2>&-; do echo >&2 || kill 0; done
+    ) >/dev/null 9<&- &
+    echo $!
+}
+
 _gl_python_before=$(command -v python3)
 if [ -n "$_gl_setup" ]; then
     _gl_stage setup
+    _gl_watcher=$(_gl_watch_login)
     # The redirections also give us these descriptors back, whatever the setup does to them.
     eval "$_gl_setup" >&2 9<&-
     _gl_status=$? # Not with `||`, which would turn off a `set -e` in the setup.
     set +eux
+    kill "$_gl_watcher"
     [ "$_gl_status" = 0 ] || { echo "exit status $_gl_status" >&2; exit 1; }
 fi
 if [ -n "$_gl_conda_env" ]; then
