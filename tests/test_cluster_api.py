@@ -107,6 +107,28 @@ def test_an_unclosed_cluster_stops_quietly_at_exit_but_not_at_a_forks(script):
     assert script(code) == "0 1\n"
 
 
+def test_client_shutdown_stops_it(script):
+    code = """
+        with gpulaunch.Cluster(["b"]) as cluster, Client(cluster) as client:
+            client.shutdown()
+            print(cluster.status.name, client.status)
+    """
+    assert script(code) == "closed closed\n"
+
+
+def test_it_closes_after_its_scheduler_has_died(module_lab, hosts):
+    code = """
+        import os, gpulaunch
+        with gpulaunch.Cluster(["b"]) as cluster, cluster.get_client() as client:
+            try:
+                client.run_on_scheduler(os._exit, 1)
+            except OSError:
+                print("died")
+    """
+    assert module_lab.python(code) == "died\n"
+    wait_until(lambda: not hosts[1].processes(), "the host to be clean", 15)
+
+
 @pytest.mark.parametrize("worker_class", [None, "distributed.Nanny"])
 def test_options_pass_through_as_in_sshcluster(script, worker_class):
     code = f"""

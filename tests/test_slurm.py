@@ -113,7 +113,8 @@ def test_cluster_under_salloc_gets_cpu_workers_where_no_gpu_was_granted(slurm):
 def test_the_example_job(slurm, ucx_python):
     shutil.copy(CHECKOUT / "examples/merge.py", slurm.home)
     path = f"{ucx_python.removesuffix('/python')}:/usr/bin:/bin"
-    options = ["--gpus-per-node=1", f"--export=ALL,PATH={path}"]
+    # UCX must keep to TCP, since simulated GPUs have no memory.
+    options = ["--gpus-per-node=1", f"--export=ALL,PATH={path},UCX_TLS=tcp,UCX_MODULES=^cuda"]
     script = CHECKOUT / "examples/merge.sbatch"
     job = slurm.run("sbatch", "--parsable", "-o%j.out", *options, script, "--rows=10000")
     output = slurm.wait(job.stdout.strip())

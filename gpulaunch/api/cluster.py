@@ -130,9 +130,11 @@ class Cluster(DaskCluster):
             raise
 
     async def _close(self) -> None:
-        await self._disconnect()
-        if self._portal:
-            await self._portal.close_async()
+        try:
+            await self._disconnect()
+        finally:
+            if self._portal:
+                await self._portal.close_async()
 
     async def _disconnect(self) -> None:
         clients = [c for c in Client._instances if c.cluster is self and c.loop is self.loop]
