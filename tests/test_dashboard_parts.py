@@ -1,9 +1,12 @@
 """What a small real cluster cannot show of the dashboard: its limits, and rare trouble."""
 
+import asyncio
+
 import pytest
 
 from gpulaunch.control.logs import Line
 from gpulaunch.control.status import HostView, SchedulerView, Status, WorkerView
+from gpulaunch.control.tail import Pace
 from gpulaunch.control.watch import Snapshot
 from gpulaunch.node.logs import OUTPUT, PIECE
 from gpulaunch.ui.dashboard.columns import cells, columns_for, gap_for
@@ -52,6 +55,14 @@ def test_the_pasts_of_hosts_are_merged_by_time():
     scrollback.add_past([line("1", time=1), line("3", time=3)])
     scrollback.add_past([line("2", "b", time=2)])
     assert texts(scrollback) == ["1", "2", "3"]
+
+
+async def test_a_backlog_is_skipped_but_a_quiet_host_waits_for_its_turn():
+    pace = Pace()
+    assert await pace.admit(10**7)
+    assert not await pace.admit(1000)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(pace.admit(5), 0.01)
 
 
 def large_cluster(changes):

@@ -22,7 +22,8 @@ _LEAST_PAST_LINES = 30
 _BYTES_A_SECOND = 2**21
 _LINES_A_SECOND = 25_000
 _BATCHES_A_SECOND = 200
-_SHORTEST_WAIT = 0.02
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 1.0
+_FEW_LINES = 50
 _INTERVAL = 1
 
 
@@ -38,7 +39,7 @@ class Tail:
     def __init__(self, watch: Watch, selector: Selector, level: Level, sink: Sink) -> None:
         self._watch, self._selector, self._level, self._sink = watch, selector, level, sink
         self._is_everything = selector == Selector()
-        self._next_turn = 0.0
+        self._pace = Pace()
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -90,18 +91,32 @@ class Tail:
         reading = _OneHost(fleet, its_part, self._selector, query, Reporter(), sink.skip)
         async with aclosing(reading.batches()) as batches:
             async for lines in batches:
-                await self._wait_for_turn(len(lines))
-                (sink.add_past if lines and lines[0].time < opened else sink.add)(lines)
+                if not await self._pace.admit(len(lines)):
+                    sink.skip(len(lines))
+                elif lines and lines[0].time < opened:
+                    sink.add_past(lines)
+                else:
+                    sink.add(lines)
         for problem in reading.problems if since is None else ():
             sink.add([Line(time.time(), label, ALARM, "error", problem.what, label, None)])
 
-    async def _wait_for_turn(self, lines: int) -> None:
-        """All hosts share one pace. One that is kept waiting for long will skip."""
+
+class Pace:
+    """The rate at which all hosts together may deliver lines."""
+
+    def __init__(self) -> None:
+        self._next_turn = 0.0
+
+    async def admit(self, lines: int) -> bool:
+        """Wait for a turn, or refuse if the queue is long. A quiet host is never refused."""
         now = time.monotonic()
         turn = max(self._next_turn, now)
+        if turn - now > _LONGEST_WAIT and lines > _FEW_LINES:
+            return False
         self._next_turn = turn + lines / _LINES_A_SECOND
         if turn - now > _SHORTEST_WAIT:
             await asyncio.sleep(turn - now)
+        return True
 
 
 class _OneHost(Reading):

@@ -142,7 +142,9 @@ def _tasks(row: Row) -> Spans:
 
 
 def _restarts(row: Row) -> Spans:
-    heard_of = (w for w in row.workers if w.restarts or w.pid or w.state != "unknown")
+    heard_of = (
+        w for w in row.workers if w.restarts or w.pid or w.state not in ("unknown", "stopped")
+    )
     return _count(total(worker.restarts for worker in heard_of), "bold yellow")
 
 
