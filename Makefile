@@ -50,7 +50,7 @@ $(UV):
 # distributed-ucxx pins its own release of distributed, so it gets an environment of its own.
 .venv-ucx/.installed: pyproject.toml | $(UV)
 	$(NEW_ENVIRONMENT)
-	$(INSTALL) --editable . distributed-ucxx-cu13 dask-cuda numpy pandas
+	$(INSTALL) --editable . distributed-ucxx-cu13 dask-cuda numpy pandas pyarrow
 	@touch $@
 
 .venv-oldest/.installed: pyproject.toml | $(UV)

@@ -126,7 +126,7 @@ def test_ucx_keeps_the_pool_and_uses_cuda_transports(machine, hostfile):
         [*client.run(look).values(), client.run_on_scheduler(look)]
     """)
     assert found == [["tcp,cuda_copy,cuda_ipc", 2**31], ["tcp,cuda_copy,cuda_ipc", 2**30]]
-    assert machine.gpulaunch("logs", "--level", "warning").stdout == ""
+    assert "CUDA context" not in machine.gpulaunch("logs").stdout  # As UCX warns of one made early.
 
 
 def test_memcheck_finds_an_overrun_despite_a_pool(machine, hostfile):

@@ -7,6 +7,7 @@ import os
 import site
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -74,9 +75,10 @@ def _dask_settings() -> dict[str, Any]:
     if not has_files and not any(key.startswith("DASK_") for key in os.environ):
         return {}
     try:
-        import dask.config
+        with warnings.catch_warnings(action="ignore"):  # Of old keys, which we translate.
+            import dask.config
 
-        return dask.config.collect()
+            return dask.config.collect()
     except (ValueError, TypeError) as error:
         evidence = tuple(str(error).splitlines())
         raise OptionError(Problem("Dask's configuration", "cannot be read", "", evidence)) from None

@@ -42,6 +42,11 @@ def lay_out(
         findings.notice("GPUs", "", "no host has a GPU to use: starting CPU workers")
     options = replace(options, arch="gpu" if on_gpus else "cpu")
     placements = {site.label: devices.place(site, options, on_gpus, findings) for site in sites}
+    if on_gpus and len(sites) == 1 and devices.is_bare_master(sites[0], options):
+        fix = "name hosts that have GPUs, or use --arch cpu and no GPU option"
+        findings.error(
+            "GPUs", sites[0].label, "has no GPU, nor has any other host that answered", fix
+        )
     options = _with_default_pools(options, sites, placements, controller, findings)
     for site in sites:
         placement = placements[site.label]

@@ -45,7 +45,7 @@ def place(site: Site, options: Options, on_gpus: bool, findings: Findings) -> Pl
     if not on_gpus or _listed(site, options) == ():
         return Placement(cpu_workers=_cpu_workers(site, options))
     try:
-        if count == 0 or (host.master and _is_bare_master(site, options)):
+        if count == 0 or is_bare_master(site, options):
             return _scheduler_only(site, options, findings)
         gpus = _choose(site, options, count, findings)
     except Unplaceable as error:
@@ -158,9 +158,13 @@ def _scheduler_only(site: Site, options: Options, findings: Findings) -> Placeme
     return Placement(scheduler_gpus=tuple(usable))
 
 
-def _is_bare_master(site: Site, options: Options) -> bool:
-    stated = site.host.devices or site.host.workers
-    return not (stated or _driver_trouble(site.facts) or _has_gpus(site.facts, options))
+def is_bare_master(site: Site, options: Options) -> bool:
+    """A master that was to have GPU workers by default, and has no GPU."""
+    host = site.host
+    stated = host.devices is not None or host.workers is not None
+    return host.master and not (
+        stated or _driver_trouble(site.facts) or _has_gpus(site.facts, options)
+    )
 
 
 def _cpu_workers(site: Site, options: Options) -> int:

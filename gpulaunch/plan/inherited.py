@@ -27,6 +27,7 @@ _STAYS_HERE = (
     "distributed.logging-file-config",
     "distributed.scheduler.contact-address",
     "distributed.scheduler.dashboard.tls",
+    "distributed.ucx",
     "distributed.rmm",
     "distributed-ucxx.rmm",
     *(
@@ -114,7 +115,8 @@ def with_ucx_defaults(options: Options, controller: Controller, findings: Findin
         raise OptionError(*(Problem(key, what, ucx.SOCKCM_FIX) for key in fatal))
 
     def stated() -> Iterator[tuple[str, Any]]:
-        for section in ("ucx", "distributed.comm.ucx", "distributed-ucxx"):
+        # Dask files the old variables under one of the first two, depending on its release.
+        for section in ("ucx", "distributed.ucx", "distributed.comm.ucx", "distributed-ucxx"):
             for key, name in (ucx.SWITCHES | {"net-devices": "net_devices"}).items():
                 value = lookup(config, f"{section}.{key}")
                 if value is not None and getattr(options, name) is None:

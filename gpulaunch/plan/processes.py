@@ -150,18 +150,27 @@ class HostPlanner:
                 spec["env"]["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         return spec
 
+    def _for_nccl(self, interface: str) -> str:
+        """NCCL takes a name for a prefix: `eth1` would also be `eth10`."""
+        others = {each["interface"] for each in self.site.facts["addresses"]} - {interface}
+        is_prefix = interface and any(other.startswith(interface) for other in others)
+        return f"={interface}" if is_prefix else interface
+
     def _common(self, gpus: Sequence[Gpu], position: int) -> ProcessSpec:
         options, facts, ip = self.options, self.site.facts, self.address["ip"]
         env = device_environment(gpus, position, facts["driver"]["gpus"])
-        interface = self.nccl_interface or self.address["interface"]
+        interface = self.nccl_interface or self._for_nccl(self.address["interface"])
         if interface and "NCCL_SOCKET_IFNAME" not in facts["environment"]:
             env["NCCL_SOCKET_IFNAME"] = interface
         config: dict[str, Any] = {**ucx.settings(options, bool(gpus))}
         if options.protocol == "ucx":
+            if "UCX_TCP_CM_REUSEADDR" not in facts["environment"]:
+                env["UCX_TCP_CM_REUSEADDR"] = "y"  # Or a port is blocked for a minute after use.
             # With either of these, UCX's start would replace our pool with its own.
             config["distributed.rmm.pool-size"] = config["distributed-ucxx.rmm.pool-size"] = None
-        if not gpus:
-            config["distributed.diagnostics.nvml"] = False  # Or Dask would query GPU 0.
+        # Dask's monitor would query GPU 0 if it sees none, and fails on one that tells no memory.
+        if not gpus or not gpus[position]["memory_total"]:
+            config["distributed.diagnostics.nvml"] = False
         return ProcessSpec(
             role="scheduler",
             name="scheduler",

@@ -50,8 +50,9 @@ async def _live(connection: socket.socket) -> NoReturn:
                 from .worker import run_worker as run
             await run(spec, context, agent)
             status = 0
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        # Dask wraps it in "failed to start", but the last lines of a log should say why.
+        traceback.print_exception(error.__cause__ or error)
     _exit(status)
 
 

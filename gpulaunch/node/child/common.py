@@ -9,7 +9,10 @@ from importlib import import_module
 from typing import Any
 
 import dask
+from distributed.http import get_handlers
+from distributed.http.routing import RoutingApplication
 from distributed.security import Security
+from distributed.sizeof import safe_sizeof
 from distributed.versions import get_versions
 
 from .. import rundir
@@ -17,12 +20,21 @@ from ..schema import Context, ProcessSpec
 from . import cuda
 
 
-def import_routes(role: str) -> None:
-    """Load in the template what every child would load by itself."""
+def rehearse() -> None:
+    """Do once, in the template, what every child would import, compile and cache by itself."""
+    import_module("tornado.platform.asyncio")
     get_versions()
-    for module in dask.config.get(f"distributed.{role}.http.routes"):
+    safe_sizeof({"a": [b""]})
+    logging.disable(logging.INFO)  # Routes give advice as they are imported.
+    for role in ("scheduler", "worker"):
         with suppress(ImportError):
-            import_module(module)
+            modules = dask.config.get(f"distributed.{role}.http.routes")
+            RoutingApplication(get_handlers(server=None, modules=modules, prefix="/"))
+    logging.disable(logging.NOTSET)
+
+
+def import_routes(role: str) -> None:
+    pass
 
 
 def configure(spec: ProcessSpec, context: Context) -> dict[str, Any]:

@@ -13,13 +13,9 @@ from distributed import Scheduler
 from ..rpc import Peer
 from ..schema import Context, Endpoints, ProcessSpec
 from ..waiting import background
-from .common import configure, import_routes
+from .common import configure
 from .plugin import Liaison
 from .web import attach_on_first_visit
-
-
-def prepare() -> None:
-    import_routes("scheduler")
 
 
 async def run_scheduler(spec: ProcessSpec, context: Context, agent: Peer) -> None:

@@ -28,10 +28,9 @@ def run_template(requests: socket.socket) -> NoReturn:
 
 def _import_all(extras: list[str]) -> None:
     gc.disable()
-    from . import scheduler, worker
+    from . import common, scheduler, worker  # noqa: F401
 
-    scheduler.prepare()
-    worker.prepare()
+    common.rehearse()
     for name in extras:
         with suppress(Exception):  # A worker that needs it will fail, and say why in its own log.
             import_module(name)

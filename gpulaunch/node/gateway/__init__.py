@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -15,6 +16,7 @@ from .. import processes
 from ..processes import Run
 from ..rpc import Peer, exposed
 from ..schema import Driver, Facts
+from ..waiting import first
 from .agents import Agents
 from .streams import Streams
 
@@ -56,7 +58,8 @@ class Gateway:
             *(agents.launch, agents.ask, agents.follow, agents.status, agents.stop),
             *(streams.connect, streams.execute, streams.feed, streams.signal),
         )
-        await self._controller.closed
+        loop.add_signal_handler(signal.SIGTERM, self._controller.close)  # As from scancel.
+        await first(self._controller.closed)
         await streams.close()
         await agents.close()
         os._exit(0)

@@ -1,0 +1,47 @@
+"""How the controller's cost grows with the number of hosts, under 256 open files. Needs root."""
+
+import argparse
+import json
+import sys
+
+from measuring import Samples, lab
+
+# The controller's own use, measured from outside it. The hosts' processes are not its children.
+METER = """
+import json, resource, subprocess, sys, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+begun = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(json.dumps([time.perf_counter() - begun, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
+"""
+
+
+def measure(count, workers, rounds, samples):
+    with lab.Lab() as network:
+        hosts = network.hosts(*(f"host{number}" for number in range(count)))
+        hostfile = network.hostfile("".join(f"{host.name} workers={workers}\n" for host in hosts))
+        # All hosts share this machine's cores, which makes each as slow as there are many.
+        start = ["start", hostfile, "--start-timeout", "10m"]
+        for _ in range(rounds):
+            for command in (start, ["status"], ["logs", "-n", "100"], ["stop"]):
+                metered = [sys.executable, "-c", METER, "gpulaunch", *command]
+                figures = json.loads(network.controller.run(*metered, timeout=900).stdout)
+                for unit, value in zip(("wall s", "CPU s", "peak MiB"), figures, strict=True):
+                    samples.add(f"`{command[0]}` ({unit})", f"{count} hosts", value)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, nargs="+", default=[10, 100])
+    parser.add_argument("--workers", type=int, default=2, help="on each host")
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    samples = Samples()
+    for count in arguments.hosts:
+        measure(count, arguments.workers, arguments.rounds, samples)
+    samples.print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""The main job: three hosts with 8, 4 and 2 simulated GPUs, from start to stop."""
+
+import json
+import stat
+import sys
+
+import pytest
+from lab import Gpu, wait_until
+
+GPUS = {"big": 8, "mid": 4, "small": 2}
+SECRET = "hunter2-the-token"
+
+
+@pytest.fixture(scope="module")
+def cluster(module_lab):
+    lab = module_lab
+    lab.host("big", gpus=8)
+    lab.host("mid", gpus=4)
+    lab.host("small", gpus=[Gpu(cpus=[0]), Gpu(cpus=[1, 4000])])
+    config = lab.controller.home / ".config/dask"
+    config.mkdir(parents=True)
+    (config / "dask.yaml").write_text(
+        "array: {chunk-size: 7MiB}\n"
+        "temporary-directory: /only/on/the/controller\n"
+        f"coiled: {{token: {SECRET}}}\n"
+        "distributed: {nanny: {environ: {FROM_NANNY_CONFIG: yes-it-is}}}\n"
+    )
+    lab.started = lab.gpulaunch(
+        *("start", lab.hostfile("big\nmid\nsmall\n"), "--resources", "LICENSE=2"),
+        *("--env", "TOKEN", "--worker-env", "SIDE=worker", "--scheduler-env", "SIDE=scheduler"),
+        env={
+            "TOKEN": SECRET,
+            "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "7",
+            "DASK_SCHEDULER_ADDRESS": "tcp://left.over:1",
+            "DASK_DISTRIBUTED__COMM__TLS__CA_FILE": "/left/over.pem",
+        },
+    )
+    return lab
+
+
+def on_every_worker(lab, expression):
+    """From inside a task, by worker name."""
+    return lab.client(f"""
+        def look():
+            import dask, distributed, os, random, numpy
+            worker = distributed.get_worker()
+            return worker.name, {expression}
+        dict(client.gather([client.submit(look, workers=w, pure=False) for w in client.nthreads()]))
+    """)
+
+
+def test_start_says_how_to_connect(cluster):
+    assert "14 GPU workers on 3 hosts" in cluster.started.stdout
+    assert f"tls://{cluster['big'].address}:8786" in cluster.started.stdout
+    assert "gpulaunch.connect()" in cluster.started.stdout
+    assert f"Python {sys.executable}, interface eth0" in cluster.started.stderr
+
+
+def test_every_worker_has_its_rotation(cluster):
+    assert on_every_worker(cluster, "os.environ['CUDA_VISIBLE_DEVICES']") == {
+        f"{host}-gpu{first}": ",".join(str((first + step) % count) for step in range(count))
+        for host, count in GPUS.items()
+        for first in range(count)
+    }
+
+
+def test_status_numbers_workers_and_each_has_a_context_on_its_own_gpu(cluster):
+    status = cluster.status()
+    assert status["state"] == status["scheduler"]["state"] == "running"
+    assert [(host["host"], host["state"]) for host in status["hosts"]] == [(h, "up") for h in GPUS]
+    assert [worker["id"] for worker in status["workers"]] == list(range(14))
+    for name in GPUS:
+        workers = [worker for worker in status["workers"] if worker["host"] == name]
+        assert cluster[name].gpu_contexts() == {int(w["device"]): [w["pid"]] for w in workers}
+        assert [worker["uuid"] for worker in workers] == [gpu.uuid for gpu in cluster[name].gpus]
+
+
+def test_every_thread_of_a_worker_is_on_its_gpus_cpus(cluster):
+    threads = (
+        "sorted({c for t in os.listdir('/proc/self/task') for c in os.sched_getaffinity(int(t))})"
+    )
+    cpus = on_every_worker(cluster, threads)
+    assert (cpus["small-gpu0"], cpus["small-gpu1"]) == ([0], [1])
+
+
+def test_workers_have_a_nannys_environment_and_their_own_seeds(cluster):
+    keys = ["OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_", "FROM_NANNY_CONFIG", "CUDA_DEVICE_ORDER"]
+    seen = on_every_worker(
+        cluster,
+        f"[[os.environ[key] for key in {keys}], hash('x'), random.random(), numpy.random.random(),"
+        " worker.state.total_resources, worker.state.nthreads, worker.memory_manager.memory_limit]",
+    )
+    environments, hashes, randoms, numpy_randoms, resources, threads, _ = zip(
+        *seen.values(), strict=True
+    )
+    assert {tuple(each) for each in environments} == {("1", "65536", "yes-it-is", "PCI_BUS_ID")}
+    assert len(set(hashes)) == 1
+    assert len(set(randoms)) == len(set(numpy_randoms)) == 14
+    assert all(each == {"GPU": 1, "LICENSE": 2} for each in resources)
+    assert set(threads) == {1}
+    assert seen["small-gpu0"][-1] // 4 == seen["big-gpu0"][-1]
+
+
+def test_dask_settings_travel_but_addresses_paths_and_tokens_do_not(cluster):
+    found = cluster.client("""
+        def look():
+            import dask, os
+            keys = ["array.chunk-size", "distributed.scheduler.allowed-failures", "coiled.token",
+                    "scheduler-address"]
+            return [dask.config.get(key, None) for key in keys] + [
+                "controller" in dask.config.get("temporary-directory"), os.environ["SIDE"]]
+        [client.run_on_scheduler(look), client.submit(look).result()]
+    """)
+    assert found == [["7MiB", 7, None, None, False, side] for side in ("scheduler", "worker")]
+
+
+def test_a_computation_moves_data_between_hosts(cluster):
+    total, senders = cluster.client("""
+        import numpy
+        parts = [client.submit(numpy.arange, 10**6, workers=name, pure=False)
+                 for name in ("big-gpu7", "mid-gpu3")]
+        def add(parts):
+            import distributed
+            log = distributed.get_worker().transfer_incoming_log
+            return int(sum(parts).sum()), sorted({e["who"].split(":")[1][2:] for e in log})
+        client.submit(add, parts, workers="small-gpu1").result()
+    """)
+    assert total == 10**6 * (10**6 - 1)
+    assert senders == sorted([cluster["big"].address, cluster["mid"].address])
+
+
+def test_logs_show_what_a_task_printed_on_that_worker(cluster):
+    cluster.client("client.submit(print, 'number nine speaking', workers='mid-gpu1').result()")
+    assert "\nnumber nine speaking\n" in cluster.gpulaunch("logs", "--worker", "9").stdout
+    assert "number nine" not in cluster.gpulaunch("logs", "--worker", "8").stdout
+    assert "Register worker" in cluster.gpulaunch("logs", "--scheduler").stdout
+
+
+def test_env_lets_a_plain_client_connect(cluster):
+    script = "from distributed import Client; print(len(Client().nthreads()))"
+    shell = cluster.controller.run("sh", "-c", f'eval "$(gpulaunch env)" && python -c "{script}"')
+    assert shell.stdout == "14\n"
+
+
+def test_a_client_without_the_certificate_is_refused_on_every_port(cluster):
+    address = cluster["big"].address
+    ports = [port for ip, port in cluster["big"].listening() if ip == address]
+    assert len(ports) == 10  # Scheduler, agent and eight workers; all else is on loopback.
+    assert {ip for ip, _ in cluster["big"].listening()} == {address, "127.0.0.1"}
+    assert ("127.0.0.1", 8787) in cluster["big"].listening()
+    answers = cluster.python(f"""
+        import socket, ssl
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        for port in {ports}:
+            try:
+                with context.wrap_socket(socket.create_connection(({address!r}, port), 60)) as tls:
+                    print("served" if tls.recv(1) else "refused")
+            except (ssl.SSLError, ConnectionError):
+                print("refused")
+    """)
+    assert answers.split() == ["refused"] * 10
+
+
+def test_keys_are_private_and_valid_whatever_the_clock_says(cluster):
+    from cryptography import x509
+
+    here = cluster.controller.home / ".local/state/gpulaunch/clusters/default"
+    (there,) = cluster["mid"].path("/tmp").glob("gpulaunch-*")
+    for directory in (here, there):
+        assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+        assert stat.S_IMODE((directory / "member.pem").stat().st_mode) == 0o600
+    for name in ("ca.pem", "member.pem"):
+        certificate = x509.load_pem_x509_certificate((here / name).read_bytes())
+        assert certificate.not_valid_before_utc.year == 1970
+        assert certificate.not_valid_after_utc.year == 9999
+
+
+def test_secrets_arrive_but_show_nowhere(cluster):
+    assert set(on_every_worker(cluster, "os.environ['TOKEN']").values()) == {SECRET}
+    plan = cluster.gpulaunch("start", "--hosts=small", "--dry-run", f"--env=TOKEN={SECRET}")
+    assert "small-gpu1" in plan.stdout
+    texts = [cluster.started.stdout, cluster.started.stderr, plan.stdout, plan.stderr]
+    texts += [json.dumps(cluster.status()), cluster.gpulaunch("logs").stdout]
+    texts += [cluster.gpulaunch("env").stdout]
+    texts += [" ".join(p.cmdline()) for name in GPUS for p in cluster[name].processes()]
+    texts += [path.read_text() for path in cluster.controller.home.rglob("record.json")]
+    texts += [path.read_text() for path in cluster["big"].path("/tmp").glob("gpulaunch-*/*.json")]
+    assert not [text for text in texts if SECRET in text or "PRIVATE KEY" in text]
+
+
+def test_list_shows_it(cluster):
+    assert cluster.gpulaunch("list").stdout.splitlines()[1].split()[:3] == [
+        "default",
+        "running",
+        "14/14",
+    ]
+
+
+def test_stop_leaves_no_process_socket_key_or_scratch(cluster):
+    assert "nothing is left on big,mid,small" in cluster.gpulaunch("stop").stdout
+    for host in (cluster[name] for name in GPUS):
+        assert not host.listening() and not host.gpu_contexts()
+        assert not [*host.path("/tmp").glob("dask*"), *host.path("/tmp").glob("gpulaunch*")]
+        wait_until(lambda host=host: not host.processes(), "the login of `stop` itself to end")
+    assert not list(cluster.controller.home.rglob("*.pem"))
+    assert cluster.status()["state"] == "stopped"
+    assert "is not running" in cluster.gpulaunch("stop").stdout
+    assert "number nine speaking" in cluster.gpulaunch("logs", "--worker", "9").stdout
