@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any
 
 import dask
-from distributed.http import get_handlers
 from distributed.http.routing import RoutingApplication
+from distributed.http.utils import get_handlers
 from distributed.security import Security
 from distributed.sizeof import safe_sizeof
 from distributed.versions import get_versions
@@ -31,10 +31,6 @@ def rehearse() -> None:
             modules = dask.config.get(f"distributed.{role}.http.routes")
             RoutingApplication(get_handlers(server=None, modules=modules, prefix="/"))
     logging.disable(logging.NOTSET)
-
-
-def import_routes(role: str) -> None:
-    pass
 
 
 def configure(spec: ProcessSpec, context: Context) -> dict[str, Any]:

@@ -16,12 +16,13 @@ from .. import processes
 from ..processes import Run
 from ..rpc import Peer, exposed
 from ..schema import Driver, Facts
-from ..waiting import first
+from ..waiting import background, first
 from .agents import Agents
 from .streams import Streams
 
 READY = b"\n@gpulaunch frames\n"
 """After this, the output is frames. Whatever came before is a start-up file's noise."""
+_BEAT = 5
 
 
 def main(sources: dict[str, str]) -> None:
@@ -77,6 +78,8 @@ class Gateway:
                     loop.remove_writer(fd)
 
     def hello(self) -> dict[str, Any]:
+        # Only by sending does sshd learn that a controller left during a partition.
+        background(self._controller.beat(_BEAT))
         return {"machine": processes.machine(), "time": time.time()}
 
     async def probe(self, name: str, run: str, **wishes: Any) -> Facts:
