@@ -156,7 +156,7 @@ def test_a_lease_outlasts_a_short_outage(lab):
     with Session(lab, name=None) as session:
         session("""
             from distributed import Client
-            cluster = gpulaunch.Cluster(hosts="a,b", name="default", lease="20s")
+            cluster = gpulaunch.Cluster(["a", "b"], name="default", lease="20s")
             client = Client(cluster)
             began = time.monotonic()
         """)

@@ -182,15 +182,15 @@ def test_drain_waits_for_all_submitted_work(lab):
     with Session(lab) as session:
         session(GATED)
         wait_until(lambda: list(a.home.glob("begun-*")), "a task to begin")
-        stopping = lab.spawn("stop", "--drain", "--grace=0")
-        assert "Waiting for submitted work" in stopping.stderr.readline()
+        stopping = lab.terminal("stop", "--drain", "--grace=0")
+        stopping.expect("Waiting for submitted work")
         status = status_when(lab, "running", "the cluster to go on")
         assert status["tasks"]["running"] + status["tasks"]["waiting"] == 5
 
         (a.home / "gate").touch()
 
-        stopping.communicate(timeout=100)
-    assert (stopping.returncode, len(list(a.home.glob("done-*")))) == (0, 5)
+        stopping.expect("is stopped")
+    assert (stopping.wait(), len(list(a.home.glob("done-*")))) == (0, 5)
     assert_nothing_left(a)
 
 
