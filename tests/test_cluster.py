@@ -30,6 +30,7 @@ def cluster(module_lab):
         *("--env", "TOKEN", "--worker-env", "SIDE=worker", "--scheduler-env", "SIDE=scheduler"),
         env={
             "TOKEN": SECRET,
+            "DASK_DISTRIBUTED__WORKER__RESOURCES__MEM": "10",
             "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "7",
             "DASK_SCHEDULER_ADDRESS": "tcp://left.over:1",
             "DASK_DISTRIBUTED__COMM__TLS__CA_FILE": "/left/over.pem",
@@ -96,7 +97,7 @@ def test_workers_have_a_nannys_environment_and_their_own_seeds(cluster):
     assert {tuple(each) for each in environments} == {("1", "65536", "yes-it-is", "PCI_BUS_ID")}
     assert len(set(hashes)) == 1
     assert len(set(randoms)) == len(set(numpy_randoms)) == 14
-    assert all(each == {"GPU": 1, "LICENSE": 2} for each in resources)
+    assert all(each == {"GPU": 1, "LICENSE": 2, "mem": 10} for each in resources)
     assert set(threads) == {1}
     assert seen["small-gpu0"][-1] // 4 == seen["big-gpu0"][-1]
 

@@ -52,6 +52,9 @@ def test_the_hosts_cuda_visible_devices_is_a_bound(lab):
 def test_counts(lab):
     assert devices(lab, "--nworkers=3", hosts="a workers=2") == {"a-gpu0": "0,1", "a-gpu1": "1,0"}
     assert len(devices(lab, hosts="a slots=64")) == len(devices(lab, hosts="a\na")) == 4
+    assert len(devices(lab, "--nworkers=8", hosts="a slots=2")) == 2
+    assert len(devices(lab, "--min-workers=90%", hosts="bare,a")) == 4
+    assert plan(lab, "--devices=2,3", hosts="a workers=0")["scheduler"]["Devices"] == "2,3"
     assert list(devices(lab, "--arch=cpu", hosts="a\na\na")) == ["a-cpu0", "a-cpu1", "a-cpu2"]
     assert "5 workers are asked for, but it has only 4" in refusal(lab, hosts="a workers=5")
 
@@ -60,6 +63,8 @@ def test_a_host_without_gpus_is_never_silently_a_cpu_host(lab):
     assert "bare: has no GPU" in refusal(lab, hosts="a,bare")
     assert "bare: has no GPU" in refusal(lab, "--arch=gpu", hosts="bare")
     assert "bare: has no GPU" in refusal(lab, "--cuda-context", hosts="bare")
+    result = lab.gpulaunch("start", "--dry-run", "--hosts=a", "--devices=none", "--cuda-context")
+    assert "no host gets a GPU worker" in result.stderr
 
 
 def test_mig_slices_get_a_worker_each(lab):

@@ -65,7 +65,8 @@ def test_findings_are_logged_counted_and_totalled(machine, toolkit):
     flags = ["--hosts=localhost", "--mode=debug", "--rmm-pool-size=1GB", toolkit]
     assert "caching allocators are off" in machine.gpulaunch("start", *flags).stderr
     caching = "client.submit(os.getenv, 'PYTORCH_NO_CUDA_MEMORY_CACHING').result()"
-    assert machine.client(f"{OVERRUN}; {caching}") == "1"
+    banner = "client.submit(print, '========= Epoch 1 =========').result()"
+    assert machine.client(f"{banner}; {OVERRUN}; {caching}") == "1"
 
     def findings():
         return [worker["findings"] for worker in machine.status()["workers"]]

@@ -100,6 +100,8 @@ def test_what_a_host_lacks_is_an_error_and_never_tcp(lab, ucx_python):
     lacking = refusal("--enable-infiniband", python=ucx_python)
     assert "its UCX has no InfiniBand support" in lacking
     assert "has no active InfiniBand port" in lacking
+    inherited = refusal(env={"DASK_DISTRIBUTED__COMM__UCX__TCP": "True"})
+    assert "configuration here is taken as --enable-tcp-over-ucx" in inherited
     assert "sockcm" in refusal(env={"DASK_UCX__SOCKADDR_TLS_PRIORITY": "sockcm"}, status=2)
     lab["a"].setenv(UCX_TLS="tcp,sockcm")
     assert "UCX_TLS names sockcm" in refusal(python=ucx_python)

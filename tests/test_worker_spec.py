@@ -44,6 +44,7 @@ def test_devices_default_to_the_environment_and_ucx_flags_become_settings(machin
         spec = gpulaunch.worker_spec(protocol="ucx", enable_nvlink=True)
         ucx = spec[1]["options"]["config"]["distributed"]["comm"]["ucx"]
         print(*spec, spec[1]["cls"].__name__, ucx["nvlink"], ucx["infiniband"])
+        assert spec[1]["options"]["silence_logs"] == 30  # Dask takes it for a level.
         try:
             gpulaunch.worker_spec(CUDA_VISIBLE_DEVICES="7")
         except gpulaunch.Error as error:

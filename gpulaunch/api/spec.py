@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -57,6 +58,8 @@ def worker_spec(
         )
     installed, gpus = _find_gpus(CUDA_VISIBLE_DEVICES)
     net_devices = ucx.net_devices(options, infiniband_ports(), gpus)
+    resources = dask.config.get("distributed.worker.resources") | {"GPU": 1}
+    resources |= nanny_options.get("resources") or {}
     spec: dict[int | str, dict[str, Any]] = {}
     for position, gpu in enumerate(gpus):
         env = device_environment(gpus, position, installed)
@@ -71,11 +74,11 @@ def worker_spec(
                 "protocol": protocol,
                 "dashboard_address": dashboard_address,
                 "nthreads": threads_per_worker,
-                "silence_logs": silence_logs,
+                "silence_logs": logging.WARNING if silence_logs is True else silence_logs,
                 "memory_limit": memory.host_limit(MEMORY_LIMIT, len(installed), None),
                 **nanny_options,
                 "env": nanny_options.get("env", {}) | env,
-                "resources": {"GPU": 1} | nanny_options.get("resources", {}),
+                "resources": resources,
                 "plugins": [
                     *([CpuAffinity(cpus)] if cpus else []),
                     *nanny_options.get("plugins", ()),

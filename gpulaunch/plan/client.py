@@ -33,7 +33,7 @@ class ClientNeeds:
     def environment(
         self, address: str, key_directory: str, has_gpu: bool, dashboard: str | None
     ) -> dict[str, str]:
-        """Also undoes what another cluster's `env` has left in the shell."""
+        """Also undoes the TLS settings that another cluster's `env` has left in the shell."""
         config = {
             "scheduler-address": address,
             "distributed.comm.require-encryption": self.protocol == "tls",

@@ -47,6 +47,8 @@ def lay_out(
         findings.error(
             "GPUs", sites[0].label, "has no GPU, nor has any other host that answered", fix
         )
+    elif on_gpus and not findings.problems("error") and not _has_gpu_workers(sites, placements):
+        findings.warn("GPUs", "", "no host gets a GPU worker, so the GPU options do nothing")
     options = _with_default_pools(options, sites, placements, controller, findings)
     for site in sites:
         placement = placements[site.label]
@@ -94,6 +96,8 @@ def workers_needed(hosts: Mapping[str, Host], layout: Layout) -> int | None:
     average = sum(known.values()) / (len(known) or 1)
 
     def expected(label: str, host: Host) -> float:
+        if host.master and label in layout.placements:  # It may rightly have none.
+            return layout.placements[label].count
         stated = (host.workers, len(host.devices or ()) or None, host.slots, average)
         return known.get(label) or next(each for each in stated if each is not None)
 
@@ -119,6 +123,11 @@ def _with_default_pools(
     if options.rmm_maximum_pool_size and not (options.rmm_pool_size or options.rmm_async):
         findings.error("GPUs", "--rmm-maximum-pool-size", "needs a pool", "add --rmm-pool-size")
     return options
+
+
+def _has_gpu_workers(sites: Sequence[Site], placements: Mapping[str, Placement]) -> bool:
+    is_joining = not any(site.host.master for site in sites)  # The cluster has its own.
+    return is_joining or any(placement.gpus for placement in placements.values())
 
 
 def _summary(placement: Placement) -> str:

@@ -41,7 +41,8 @@ def wants_gpus(sites: Iterable[Site], options: Options) -> bool:
 
 def place(site: Site, options: Options, on_gpus: bool, findings: Findings) -> Placement:
     host = site.host
-    count = options.workers_per_host if host.workers is None else host.workers
+    has_own_count = host.workers is not None or host.slots is not None
+    count = host.workers if has_own_count else options.workers_per_host
     if not on_gpus or _listed(site, options) == ():
         return Placement(cpu_workers=_cpu_workers(site, options))
     try:
@@ -148,8 +149,9 @@ def _scheduler_only(site: Site, options: Options, findings: Findings) -> Placeme
         return Placement()
     facts = site.facts
     usable = [gpu for gpu in _allowed(facts, options) if not gpu["error"]]
-    if site.host.devices:
-        usable = resolve(site.host.devices, facts["driver"]["gpus"], "devices")
+    if usable and (listed := _listed(site, options)):
+        named = resolve(listed, facts["driver"]["gpus"], "devices")
+        usable = [gpu for gpu in named if gpu in usable]
     elif options.devices != "all":
         usable = [gpu for gpu in usable if not _rivals(gpu, facts, options)]
     if not usable:

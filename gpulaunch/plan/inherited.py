@@ -123,10 +123,13 @@ def with_ucx_defaults(options: Options, controller: Controller, findings: Findin
                     yield name, value
 
     defaults = resolve([Source(dict(stated()), place="Dask's UCX configuration: ")])
+    given = options.asked_for("UCX")
     options = replace(options, **{name: getattr(defaults, name) for name, _ in stated()})
+    now = " ".join(flag for flag in options.asked_for("UCX") if flag not in given) or "no flag"
     if old:
-        now = " ".join(options.asked_for("UCX")) or "no flag"
         findings.notice("network", ", ".join(old), f"Dask no longer reads these; taken as {now}")
+    elif given != options.asked_for("UCX"):
+        findings.notice("network", "", f"Dask's UCX configuration here is taken as {now}")
     return options
 
 

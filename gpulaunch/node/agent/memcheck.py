@@ -35,5 +35,6 @@ class Findings:
             if summary := _SUMMARY.match(headline):
                 # The summary also counts those past the limit on printing.
                 self.total = max(self.total, self._before_this_life + int(summary[1]))
-            elif not headline.startswith(_NO_FINDING):
+            elif not (headline.startswith(_NO_FINDING) or headline.rstrip().endswith(b"=")):
+                # One that ends as it began is a task's own banner.
                 self.total += 1

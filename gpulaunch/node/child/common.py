@@ -49,7 +49,12 @@ def configure(spec: ProcessSpec, context: Context) -> dict[str, Any]:
     if protocol == "ucx":
         _start_ucx()
     cuda.set_up(spec)
-    return {"security": Security(), **spec["keywords"]}
+    keywords = {"security": Security(), **spec["keywords"]}
+    if "resources" in keywords:  # Dask reads its configuration only if it is given none.
+        keywords["resources"] = (
+            dask.config.get("distributed.worker.resources") | keywords["resources"]
+        )
+    return keywords
 
 
 def _start_ucx() -> None:

@@ -11,7 +11,7 @@ from .. import processes
 from ..schema import Facts, Predecessor
 from . import gpus, network, software, system
 
-_VARIABLES = ("CUDA_", "NCCL_", "UCX_", "SSH_CONNECTION", "LD_LIBRARY_PATH", "SLURM_JOB_ID")
+_VARIABLES = ("CUDA_", "NCCL_", "UCX_", "SSH_CONNECTION", "LD_LIBRARY_PATH")
 
 
 async def gather_facts(
