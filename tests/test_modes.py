@@ -11,7 +11,7 @@ while [[ $1 == --* ]]; do [[ $1 == --log-file ]] && log=$2; shift 2; done
 findings=0
 echo "========= COMPUTE-SANITIZER" >>"$log"
 trap 'findings=$((findings + 1))
-    printf "========= %s\\n" "Invalid __global__ write of size 8 bytes" "    at fill" "" >>"$log"' USR1
+    printf "========= %s\\n" "Invalid __global__ write" "    at fill" "" >>"$log"' USR1
 "$@" &
 while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done
 echo "========= ERROR SUMMARY: $findings errors" >>"$log"
@@ -51,7 +51,8 @@ def test_modes(machine, flags, level, nccl):
         def look():
             import faulthandler, logging
             level = logging.getLevelName(logging.getLogger("distributed.core").getEffectiveLevel())
-            return level, os.getenv("NCCL_DEBUG"), faulthandler.is_enabled(), os.getenv("CUDF_SPILL")
+            nccl, spill = os.getenv("NCCL_DEBUG"), os.getenv("CUDF_SPILL")
+            return level, nccl, faulthandler.is_enabled(), spill
         [client.submit(look).result(), client.run_on_scheduler(look), os.getenv("CUDF_SPILL")]
     """)
     spill = "on" if "--enable-cudf-spill" in flags else None

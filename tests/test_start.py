@@ -73,6 +73,7 @@ def test_options_reach_the_processes(lab, tmp_path, method):
         *("--devices=2,0", "--nthreads=3", "--memory-limit=1GiB", "--protocol=tcp"),
         *("--scheduler-port=7000", "--dashboard-address=7001", "--worker-port=7100:7101"),
         *("--workdir=/var/tmp", "--local-directory=~/my scratch", "--log-directory", tmp_path),
+        "--env=DASK_DISTRIBUTED__WORKER__PRELOAD=json",
     )
     assert started.stderr.count("anyone who reaches") == 1
     assert "GPU 1 left unused" in started.stderr
@@ -194,7 +195,12 @@ def test_a_cluster_that_is_alive_on_other_hosts_needs_replace(lab):
 def test_clusters_of_different_names_leave_each_other_alone(machine):
     machine.gpulaunch("start", *ONE_WORKER)
     assert "a free one is used" in machine.gpulaunch("start", *ONE_WORKER, "--name=b").stderr
+    taken = machine.gpulaunch(
+        "check", *ONE_WORKER, "--name=c", "--worker-dashboard-address=8787", check=False
+    )
+    assert taken.returncode == 1 and "another --worker-dashboard-address" in taken.stdout
     machine.gpulaunch("stop")
+    assert "is not running" in machine.gpulaunch("stop", "--drain", "--name=never").stdout
     assert "Your other clusters: b" in machine.gpulaunch("stop").stdout
     assert machine.client("client.submit(abs, -3).result()", name="b") == 3
 
@@ -215,7 +221,8 @@ def test_stop_lets_a_task_finish_and_runs_teardown_but_not_for_ever(machine, tmp
             (folder / f"finished-{{name}}").touch()
         client.register_plugin(Farewell())
         for number, name in enumerate(["short", "endless"]):
-            distributed.fire_and_forget(client.submit(work, name, workers=f"localhost-cpu{{number}}"))
+            task = client.submit(work, name, workers=f"localhost-cpu{{number}}")
+            distributed.fire_and_forget(task)
         while len(list(folder.glob("began-*"))) < 2:
             time.sleep(0.05)
     """)
@@ -227,6 +234,19 @@ def test_stop_lets_a_task_finish_and_runs_teardown_but_not_for_ever(machine, tmp
     ]
     closing = machine.gpulaunch("logs", "--grep", "Stopping worker|Closing scheduler").stdout
     assert ["scheduler" in line.split("]")[0] for line in closing.splitlines()] == [0, 0, 1]
+
+
+def test_run_stops_the_cluster_even_if_it_cannot_be_drained(machine):
+    script = (
+        "from distributed import *; client = Client()\n"
+        "fire_and_forget(client.submit(abs, 1, resources={'NOBODY_HAS': 1}))\n"
+        "client.submit(abs, 2).result()"
+    )
+    result = machine.gpulaunch(
+        "run", *ONE_WORKER, "--drain", "--", "python", "-c", script, check=False
+    )
+    assert result.returncode == 1 and "does not exist" in result.stderr
+    assert not machine.listening()
 
 
 def test_client_shutdown_ends_the_agents_too(lab):

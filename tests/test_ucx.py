@@ -69,7 +69,8 @@ def test_the_transports_that_each_combination_of_flags_produces(machine, ucx_pyt
                     init_once()
                     import ucxx
                     config = ucxx.get_config()
-                    print("=>", flags or "none", config["TLS"], config["SOCKADDR_TLS_PRIORITY"], flush=True)
+                    found = config["TLS"], config["SOCKADDR_TLS_PRIORITY"]
+                    print("=>", flags or "none", *found, flush=True)
                     os._exit(0)
                 os.wait()
         """,

@@ -21,7 +21,8 @@ def test_a_spec_cluster_gets_one_rotated_nanny_per_gpu(machine):
 
         if __name__ == "__main__":
             spec = gpulaunch.worker_spec(
-                CUDA_VISIBLE_DEVICES=[0, 2], threads_per_worker=2, env={"MINE": "too"}, interface="lo"
+                CUDA_VISIBLE_DEVICES=[0, 2], threads_per_worker=2,
+                env={"MINE": "too"}, interface="lo",
             )
             scheduler = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard": False}}
             with SpecCluster(spec, scheduler) as cluster, Client(cluster) as client:

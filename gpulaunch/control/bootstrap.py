@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import json
+import marshal
 import os
 import re
 import shlex
+import sys
 import zlib
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 from ..errors import HostError, LoginError, Problem
+from ..node.loader import PYC_HEADER_SIZE, bytecode_path
 from ..node.rundir import PACKAGE
 from ..transport import Pipe
 
@@ -19,6 +23,7 @@ _NODE = Path(__file__).parents[1] / "node"
 _OLDEST_PYTHON = (3, 10)
 _MARK = re.compile(rb"\n@gpulaunch (\w+) ?([\w.]*)\n")
 _NOISE_KEPT = 2**14
+_UNCHECKED_PYC = (MAGIC_NUMBER + b"\1").ljust(PYC_HEADER_SIZE, b"\0")  # See PEP 552.
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,7 @@ class Bootstrap:
                         return
                     self._stage = mark[2].decode() if mark[1] == b"stage" else "gateway"
                     if mark[1] == b"python":
-                        self._check_version(mark[2].decode())
-                        await self._pipe.write(_payload())
+                        await self._send_package(mark[2].decode())
         except ConnectionError:
             pass
         raise await self.failure("failed")
@@ -106,10 +110,12 @@ class Bootstrap:
         kind = LoginError if self._stage == "shell" else HostError
         return kind(Problem(label, what, fix, evidence))
 
-    def _check_version(self, version: str) -> None:
-        if tuple(map(int, version.split("."))) < _OLDEST_PYTHON:
+    async def _send_package(self, version: str) -> None:
+        numbers = tuple(map(int, version.split(".")))
+        if numbers < _OLDEST_PYTHON:
             what = "Python {} is older than {}.{}".format(version, *_OLDEST_PYTHON)
             raise HostError(Problem(self._label, what, "name a newer one with --python"))
+        await self._pipe.write(_payload(with_bytecode=numbers == sys.version_info[:2]))
 
 
 @cache
@@ -124,10 +130,15 @@ def _program() -> str:
 
 
 @cache
-def _payload() -> bytes:
-    sources = {
-        path.relative_to(_NODE).as_posix(): path.read_text("utf-8") for path in _NODE.rglob("*.py")
-    }
-    packed = zlib.compress(json.dumps(sources).encode(), 1)
-    code = f"{sources['loader.py']}\nload({PACKAGE!r}, bytes.fromhex({packed.hex()!r}))\n".encode()
-    return b"%010d" % len(code) + code
+def _payload(with_bytecode: bool) -> bytes:
+    """The loader, then the package. Bytecode spares each host a tenth of a second of compiling."""
+    files = {}
+    for path in _NODE.rglob("*.py"):
+        name = path.relative_to(_NODE).as_posix()
+        files[name] = path.read_bytes()
+        if with_bytecode:
+            code = SourceFileLoader(name, str(path)).get_code(name)
+            files[bytecode_path(name)] = _UNCHECKED_PYC + marshal.dumps(code)
+    package = zlib.compress(marshal.dumps(files), 1)
+    loader = files["loader.py"] + f"load({PACKAGE!r}, read(int(read(10))))".encode()
+    return b"".join(b"%010d" % len(part) + part for part in (loader, package))

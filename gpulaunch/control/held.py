@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from ..errors import HostError, LoginError
+from ..errors import HostError, LoginError, StopError
+from ..options import Options
 from .access import Access, open_access
 from .fleet import Fleet, to_the_end
 from .record import Record, make_up_name
@@ -39,12 +40,17 @@ async def hold(request: Request, reporter: Reporter, take_over: bool) -> AsyncIt
         record, held = started.record, None
         renewing = asyncio.create_task(_renew(fleet, record, options.lease))
 
+        async def stop_with(options: Options) -> Outcome:
+            reason = "its client has finished"
+            return await stop(fleet, record, options, reporter, only_this_run=True, reason=reason)
+
         async def release() -> None:
             try:
-                reason = "its client has finished"
-                outcome = await stop(
-                    fleet, record, options, reporter, only_this_run=True, reason=reason
-                )
+                outcome = await stop_with(options)
+            except StopError:
+                if options.drain:  # Work that can never finish must not keep the GPUs.
+                    await stop_with(replace(options, drain=False))
+                raise
             finally:
                 renewing.cancel()
             if held:

@@ -91,7 +91,7 @@ async def stop(
     recorded = {host.label: host for host in record.hosts if not host.is_clean} if record else {}
     hosts: dict[str, Host | HostRecord] = {**(more_hosts or {}), **recorded}
     runs = [record.run] if record and only_this_run else None
-    if options.drain:
+    if options.drain and hosts:
         await _drain(fleet, record, reporter)
     done = 0
 

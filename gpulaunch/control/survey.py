@@ -223,7 +223,7 @@ class Survey:
             "probe",
             timeout,
             **identity,
-            ports=ports + network.worker_ports(options),
+            ports=ports + network.worker_ports(options) + network.worker_web_ports(options),
             gpu_timeout=None if options.arch == "cpu" else min(_GPU_TIMEOUT, timeout / 2),
             directories={
                 "work": options.workdir or self.likely_workdir,

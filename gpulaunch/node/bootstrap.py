@@ -4,8 +4,13 @@ import sys
 
 sys.path[:] = [entry for entry in sys.path if entry]  # A ~/random.py must not be imported.
 os.write(1, ("\n@gpulaunch python %d.%d\n" % sys.version_info[:2]).encode())  # noqa: UP031
-size = int(os.read(0, 10))
-data = b""
-while len(data) < size:
-    data += os.read(0, size - len(data)) or sys.exit(1)
-exec(data)
+
+
+def read(size):  # type: (int) -> bytes
+    data = b""
+    while len(data) < size:
+        data += os.read(0, size - len(data)) or sys.exit(1)
+    return data
+
+
+exec(read(int(read(10))))

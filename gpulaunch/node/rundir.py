@@ -147,7 +147,12 @@ def remove(path: Path, manifest: Manifest) -> None:
 
 
 def remove_tree(path: Path) -> None:
-    import shutil
-
     if is_private(path):
+        delete(path)
+
+
+def delete(path: Path) -> None:
+    if path.exists():
+        import shutil  # It loads three compression libraries, which an idle agent can do without.
+
         shutil.rmtree(path, ignore_errors=True)

@@ -116,7 +116,6 @@ class Predecessor(TypedDict):
     """What an earlier start of the same name left on a host. No status: no agent answers."""
 
     run: str
-    processes: int
     status: AgentStatus | None
 
 

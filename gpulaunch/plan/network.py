@@ -43,6 +43,11 @@ def worker_ports(options: Options) -> list[int]:
     return list(range(options.worker_port[0], options.worker_port[1] + 1))
 
 
+def worker_web_ports(options: Options, workers: int = 256) -> list[int]:
+    first = options.worker_dashboard_address[1] if options.worker_dashboard_address else 0
+    return list(range(first, first + workers)) if first else []
+
+
 def free_worker_ports(site: Site, options: Options) -> list[int]:
     own = {port.number for port in master_ports(options)} if site.host.master else set()
     return [p for p in worker_ports(options) if p not in own and not is_taken(p, site, options)]
@@ -62,6 +67,10 @@ def check_ports(site: Site, workers: int, options: Options, findings: Findings) 
                 findings.error("ports", site.label, what, f"choose another with {port.flag}")
             else:
                 findings.notice("ports", site.label, f"{what}; a free one is used")
+    for number in worker_web_ports(options, workers):
+        if is_taken(number, site, options):
+            what = f"port {number} is taken by {describe(site.facts['taken_ports'][str(number)])}"
+            findings.error("ports", site.label, what, "choose another --worker-dashboard-address")
     if options.worker_port and (free := len(free_worker_ports(site, options))) < workers:
         taken = [p for p in worker_ports(options) if is_taken(p, site, options)][:3]
         holders = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -74,4 +75,9 @@ def gpulaunch() -> None:
 
 
 def main() -> None:
-    gpulaunch(prog_name="gpulaunch")
+    # Most commands are over in a second, a fifth of which would go to collecting no garbage.
+    gc.set_threshold(50_000)
+    try:
+        gpulaunch(prog_name="gpulaunch")
+    finally:
+        gc.freeze()

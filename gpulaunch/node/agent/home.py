@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +39,7 @@ class Home:
         return self._read(f"{rundir.UPLOADS}/**/*") | self._read(f"{rundir.PRELOADS}/**/*")
 
     def replace_uploads(self, files: Mapping[str, bytes]) -> None:
-        shutil.rmtree(self.path / rundir.UPLOADS, ignore_errors=True)
+        rundir.delete(self.path / rundir.UPLOADS)
         self.store(files)
 
     async def claim(self) -> None:

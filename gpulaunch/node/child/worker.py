@@ -27,8 +27,9 @@ async def run_worker(spec: ProcessSpec, context: Context, agent: Peer) -> None:
     keywords.setdefault("local_directory", os.path.join(context["scratch"], spec["log"]))
     if spec["preload"]:
         shipped = os.path.join(context["directory"], rundir.PRELOADS)
+        configured = dask.config.get("distributed.worker.preload")
         keywords["preload"] = [
-            *dask.config.get("distributed.worker.preload"),
+            *([configured] if isinstance(configured, str) else configured),
             *(os.path.join(shipped, p) if p.endswith(".py") else p for p in spec["preload"]),
         ]
     kind = import_term(spec["worker_class"]) if spec["worker_class"] else Worker

@@ -25,18 +25,18 @@ READY = b"\n@gpulaunch frames\n"
 _BEAT = 5
 
 
-def main(sources: dict[str, str]) -> None:
+def main(code: dict[str, bytes]) -> None:
     # Keep the pipe to ourselves, so that no stray print can damage a frame.
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.write(outgoing, READY)
-    asyncio.run(Gateway(sources).serve(incoming, outgoing))
+    asyncio.run(Gateway(code).serve(incoming, outgoing))
 
 
 class Gateway:
-    def __init__(self, sources: dict[str, str]) -> None:
-        self._agents = Agents(sources)
+    def __init__(self, code: dict[str, bytes]) -> None:
+        self._agents = Agents(code)
         self._streams = Streams()
         self._beacons: Any = None
 

@@ -8,7 +8,6 @@ import os
 import socket
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
@@ -28,8 +27,8 @@ _SILENT = (Refusal, OSError, asyncio.TimeoutError)
 
 
 class Agents:
-    def __init__(self, sources: dict[str, str]) -> None:
-        self._sources = sources
+    def __init__(self, code: dict[str, bytes]) -> None:
+        self._code = code
         self._peers: dict[Run, Peer] = {}
         self._launched: list[subprocess.Popen[bytes]] = []
         self._tethered = False
@@ -39,7 +38,7 @@ class Agents:
     ) -> None:
         """Start an agent, detached. Until its start is committed, it ends with this gateway."""
         directory = rundir.create()
-        files = {f"{rundir.PACKAGE}/{path}": text.encode() for path, text in self._sources.items()}
+        files = {f"{rundir.PACKAGE}/{path}": data for path, data in self._code.items()}
         files["__main__.py"] = f"from {rundir.PACKAGE}.entry import main\n\nmain()\n".encode()
         files[rundir.MANIFEST] = json.dumps(rundir.new_manifest(Run(name, run))).encode()
         ours, theirs = socket.socketpair()
@@ -48,7 +47,7 @@ class Agents:
             with theirs:
                 self._launched.append(
                     subprocess.Popen(
-                        [sys.executable, str(directory), "agent", name, str(theirs.fileno())],
+                        [sys.executable, "-S", str(directory), "agent", name, str(theirs.fileno())],
                         env={**os.environ, processes.MARKER: Run(name, run).marker},
                         cwd="/",
                         stdin=subprocess.DEVNULL,
@@ -98,14 +97,11 @@ class Agents:
 
     async def predecessors(self, current: Run) -> list[Predecessor]:
         runs = _runs_named(current.name)
-        runs.pop(current, None)
+        runs.discard(current)
         for _, manifest in rundir.find(current.name):
             if not manifest["claimed"] and rundir.has_agent(manifest):
-                runs.pop(Run(current.name, manifest["run"]), None)  # A rival; the claim decides.
-        return [
-            Predecessor(run=run.id, processes=count, status=await self._live_status(run))
-            for run, count in runs.items()
-        ]
+                runs.discard(Run(current.name, manifest["run"]))  # A rival; the claim decides.
+        return [Predecessor(run=run.id, status=await self._live_status(run)) for run in runs]
 
     async def stop(
         self, name: str, runs: list[str] | None, log_directory: str | None, **how: Any
@@ -176,11 +172,11 @@ def _require_known_protocol(manifest: rundir.Manifest) -> None:
         raise Refusal(what, "upgrade gpulaunch; `gpulaunch stop` works all the same")
 
 
-def _runs_named(name: str) -> dict[Run, int]:
-    """Runs that have a directory or a marked process here, with their number of processes."""
-    runs = {Run(name, manifest["run"]): 0 for _, manifest in rundir.find(name)}
-    marked = Counter(run for pid in processes.pids() if (run := processes.run_of(pid)))
-    return runs | {run: count for run, count in marked.items() if run.name == name}
+def _runs_named(name: str) -> set[Run]:
+    """Runs that have a directory or a marked process here."""
+    runs = {Run(name, manifest["run"]) for _, manifest in rundir.find(name)}
+    marked = map(processes.run_of, processes.pids())
+    return runs | {run for run in marked if run and run.name == name}
 
 
 def _last_words(log_directory: str | None) -> AgentStatus | None:

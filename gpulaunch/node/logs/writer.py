@@ -8,12 +8,12 @@ import errno
 import glob
 import os
 import re
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
+from .. import rundir
 from . import ALARM, EVENT, FINAL_STATUS, MADE_UP_KEPT, MADE_UP_PREFIX, OUTPUT, PIECE, STAMP_SIZE
 from .store import Store
 
@@ -30,7 +30,7 @@ def open_run_directory(directory: Path) -> None:
     """Prune the oldest runs, and make this one's directory: CLUSTER/HOST/RUN."""
     others = {run for run in directory.parent.glob("*") if _RUN_NAME.fullmatch(run.name)}
     for old in sorted(others - {directory}, reverse=True)[RUNS_KEPT - 1 :]:
-        shutil.rmtree(old, ignore_errors=True)
+        rundir.delete(old)
     _prune_made_up_names(directory.parents[2], directory.parent.name)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def _prune_made_up_names(root: Path, host: str) -> None:
     """Such a name is used only once, so their runs are pruned among each other."""
     finished = root.glob(f"{MADE_UP_PREFIX}{'[0-9a-f]' * 8}/{glob.escape(host)}/*/{FINAL_STATUS}")
     for status in sorted(finished, key=lambda path: path.parent.name, reverse=True)[MADE_UP_KEPT:]:
-        shutil.rmtree(status.parents[1], ignore_errors=True)
+        rundir.delete(status.parents[1])
         with suppress(OSError):
             status.parents[2].rmdir()
 
