@@ -24,7 +24,7 @@ def plan(lab, *arguments, hosts="a", **options):
     """{worker name: its row of the dry run}."""
     output = lab.gpulaunch("start", "--dry-run", "--hosts", hosts, *arguments, **options).stdout
     headings, *rows = (re.split(r"  +", line) for line in output.splitlines()[:-1])
-    return {row[1]: dict(zip(headings, row, strict=True)) for row in rows}
+    return {row[headings.index("Name")]: dict(zip(headings, row, strict=True)) for row in rows}
 
 
 def devices(*arguments, **options):

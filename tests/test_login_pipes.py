@@ -162,4 +162,6 @@ def test_a_missing_program_is_named_and_asyncssh_needs_none(shared):
     env = {"PATH": "/nowhere", "SLURM_JOB_ID": "1"}
     assert run(shared, "a", env=env) == ["a"]
     assert "cannot run ssh on this machine" in run(shared, "a", transport="openssh", env=env)[0]
-    assert "cannot run srun on this machine" in run(shared, "a", transport="srun", env=env)[0]
+    assert "No such file or directory: 'scontrol'" in run(shared, "a", transport="srun", env=env)[0]
+    (error,) = run(shared, "a", transport="srun", srun_args="--gpus=1", env=env)
+    assert "cannot run srun on this machine" in error
