@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -190,3 +191,7 @@ async def _join(
     launch = Launch(links, *identity, survey.reporter, survey.options.start_timeout)
     await launch.bring_up(plans, files, hub_port, give_up)
     await commit(links, *identity, labels, lease=None, tethered=False, files={})
+    for host in record.hosts:
+        if host.label in labels:
+            host.joined = time.time()
+    record.save_if_current()

@@ -66,9 +66,9 @@ class _Feed:
         sources: list[str] | None,
         positions: dict[str, int] | None,
     ) -> None:
-        self.positions = positions
+        self.host, self.positions = host, positions
         self.has_ended = False
-        self._reading, self._host, self._sources = reading, host, sources
+        self._reading, self._sources = reading, sources
         self._queue: asyncio.Queue[list[Line] | None] = asyncio.Queue(2)
         self._is_past_read = False
         self._pause = 0.0
@@ -106,17 +106,17 @@ class _Feed:
         reading = self._reading
         while True:
             try:
-                link = await reading.fleet.link(self._host)
+                link = await reading.fleet.link(self.host)
                 if self._pause:
                     self._pause = 0
-                    reading.reporter.notice(Problem(self._host.label, "connected again"))
+                    reading.reporter.notice(Problem(self.host.label, "connected again"))
                 return await self._read(link)
             except LoginError as error:
                 if not reading.query["follow"] or reading.is_over():
                     raise
                 if not self._pause:
                     what = f"{error.problems[0].what}; trying again"
-                    reading.reporter.warn(Problem(self._host.label, what))
+                    reading.reporter.warn(Problem(self.host.label, what))
             self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
             await self._end_past()
             await asyncio.sleep(self._pause)
@@ -130,14 +130,14 @@ class _Feed:
         record, query = self._reading.record, self._reading.query.copy()
         query["sources"] = self._sources
         query["since"] = query["since"] and query["since"] + link.clock_offset
-        where = {"directory": self._host.log_directory, "positions": self.positions}
+        where = {"directory": self.host.log_directory, "positions": self.positions}
         stream = link.stream("logs", name=record.name, run=record.run, query=query, **where)
         async with aclosing(stream) as batches:
             async for batch in batches:
                 await self._take(batch, link.clock_offset)
 
     async def _take(self, batch: Batch, clock_offset: float) -> None:
-        host = self._host.label
+        host = self.host.label
         self.positions = (self.positions or {}) | batch.get("positions", {})
         if skipped := batch.get("skipped"):
             self._reading.on_skip(skipped)
@@ -177,7 +177,7 @@ class Reading:
     async def batches(self) -> AsyncGenerator[list[Line], None]:
         """With a rate and a number of lines, the first batch is the whole past, even if empty."""
         try:
-            feeds = self._open_feeds()
+            feeds = self._open_feeds(lambda host: True)
             past = merge(feed.past() for feed in feeds)
             if (count := self.query["lines"]) is not None and (
                 len(feeds) > 1 or self.query["rate"]
@@ -198,7 +198,7 @@ class Reading:
 
     def is_over(self) -> bool:
         """Whether the run has ended, so that a lost host is not worth waiting for."""
-        stored = self._stored_record()
+        stored = self.stored_record()
         return not stored or stored.is_over
 
     def give_up_on(self, error: HostError) -> None:
@@ -207,13 +207,12 @@ class Reading:
             for problem in error.problems:  # The other hosts may go on for days.
                 self.reporter.warn(problem)
 
-    def _open_feeds(self) -> list[_Feed]:
-        """For hosts that have none, and those whose agent had ended but may be back."""
+    def _open_feeds(self, is_wanted: Callable[[HostRecord], bool]) -> list[_Feed]:
         hosts = {host.label: host for host in self.record.hosts}
         opened = {}
         for label, sources in self._selector.sources(self.record).items():
-            old = self._feeds.get(label)
-            if not old or (old.has_ended and hosts[label].is_member):
+            if is_wanted(hosts[label]):
+                old = self._feeds.get(label)
                 opened[label] = _Feed(self, hosts[label], sources, old.positions if old else None)
         self._feeds |= opened
         return list(opened.values())
@@ -241,13 +240,18 @@ class Reading:
     def _feeds_of_joining_hosts(self) -> list[_Feed]:
         is_everyone = not (self._selector.workers or self._selector.hosts)
         if is_everyone or any(feed.has_ended for feed in self._feeds.values()):
-            stored = self._stored_record()
-            if stored and stored != self.record and stored.state == "running":
+            stored = self.stored_record()
+            if stored and stored.state == "running":
                 self.record = stored
-                return self._open_feeds()
+                return self._open_feeds(self._has_new_agent)
         return []
 
-    def _stored_record(self) -> Record | None:
+    def _has_new_agent(self, host: HostRecord) -> bool:
+        old = self._feeds.get(host.label)
+        is_unread = not old or (old.has_ended and old.host.joined != host.joined)
+        return is_unread and host.joined is not None
+
+    def stored_record(self) -> Record | None:
         """None if another start has taken the name."""
         with suppress(Error):
             stored = records.load(self.record.name)

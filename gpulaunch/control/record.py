@@ -48,6 +48,8 @@ class HostRecord:
     """False once removed, and for a host of an earlier run that could not be reached."""
     is_clean: bool = False
     """Whether a stop has verified that nothing is left there."""
+    joined: float | None = 0
+    """When `add` last brought it up, None while that is under way, and 0 if the start did."""
 
     @classmethod
     def of(cls, plan: HostPlan) -> HostRecord:
@@ -104,7 +106,7 @@ class Record:
     def admit(self, plans: Sequence[HostPlan]) -> None:
         """Hosts that come back keep their place, and their workers' numbers."""
         hosts = {host.label: host for host in self.hosts}
-        hosts |= {plan.site.label: HostRecord.of(plan) for plan in plans}
+        hosts |= {plan.site.label: replace(HostRecord.of(plan), joined=None) for plan in plans}
         joining = {worker.id: worker for plan in plans for worker in plan.workers}
         labels = {plan.site.label for plan in plans}
         # A returning host may have fewer workers than before; those numbers stay taken.

@@ -47,7 +47,8 @@ class Tail:
         async with asyncio.TaskGroup() as group:
             while True:
                 sources = self._selector.sources(self._watch.record)
-                labels = {h.label for h in self._watch.record.members if h.label in sources}
+                joined = (h for h in self._watch.record.members if h.joined is not None)
+                labels = {host.label for host in joined if host.label in sources}
                 for label in labels - followed:
                     past = max(_PAST_LINES // len(labels), _LEAST_PAST_LINES)
                     group.create_task(self._follow(label, past))
@@ -120,6 +121,6 @@ class Pace:
 
 
 class _OneHost(Reading):
-    def _stored_record(self) -> Record:
+    def stored_record(self) -> Record:
         """The watch rereads the record once for all hosts."""
         return self.record
