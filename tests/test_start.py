@@ -246,7 +246,7 @@ def test_run_stops_the_cluster_even_if_it_cannot_be_drained(machine):
         "run", *ONE_WORKER, "--drain", "--", "python", "-c", script, check=False
     )
     assert result.returncode == 1 and "does not exist" in result.stderr
-    assert not machine.listening()
+    assert "was stopped with work unfinished" in result.stderr and not machine.listening()
 
 
 def test_client_shutdown_ends_the_agents_too(lab):

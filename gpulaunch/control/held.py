@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from ..errors import HostError, LoginError, StopError
+from ..errors import HostError, LoginError, Problem, StopError
 from ..options import Options
 from .access import Access, open_access
 from .fleet import Fleet, to_the_end
@@ -15,7 +15,7 @@ from .record import Record, make_up_name
 from .reporter import Reporter
 from .request import Request
 from .start import Started, start
-from .stop import Outcome, stop
+from .stop import Outcome, Undrained, stop
 
 _LONGEST_PAUSE = 10
 _SHORTEST_WAIT = 2
@@ -47,10 +47,10 @@ async def hold(request: Request, reporter: Reporter, take_over: bool) -> AsyncIt
         async def release() -> None:
             try:
                 outcome = await stop_with(options)
-            except StopError:
-                if options.drain:  # Work that can never finish must not keep the GPUs.
-                    await stop_with(replace(options, drain=False))
-                raise
+            except Undrained as error:  # Work that can never finish must not keep the GPUs.
+                await stop_with(replace(options, drain=False))
+                what = "the cluster was stopped with work unfinished"
+                raise StopError(*error.causes, Problem("--drain", what)) from None
             finally:
                 renewing.cancel()
             if held:

@@ -22,6 +22,15 @@ from .status import ask_host
 _MARGIN = 70  # The host's own deadlines for teardown, TERM and KILL add up to less.
 
 
+class Undrained(StopError):
+    """--drain could not see the work to its end."""
+
+    def __init__(self, *causes: Problem) -> None:
+        what = "nothing was stopped, since work may be unfinished"
+        super().__init__(*causes, Problem("--drain", what))
+        self.causes = causes
+
+
 @dataclass(frozen=True)
 class Outcome:
     hosts: list[str] = field(default_factory=list)
@@ -164,6 +173,5 @@ async def _drain(fleet: Fleet, record: Record | None, reporter: Reporter) -> Non
         answer = await ask_host(fleet, record, record.master)
         is_running = answer.agent == "up" and answer.status and answer.status["state"] == "running"
         if is_running or answer.agent == "unreachable":
-            what = "nothing was stopped, since work may be unfinished"
-            raise StopError(*error.problems, Problem("--drain", what)) from None
+            raise Undrained(*error.problems) from None
     reporter.progress("Waiting for submitted work", 1, 1)
