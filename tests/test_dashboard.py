@@ -26,8 +26,7 @@ GPUS = {
 @pytest.fixture(scope="module")
 def cluster(module_lab):
     for name, gpus in GPUS.items():
-        # Or a login that was given up during a partition would stay on the host for hours.
-        module_lab.host(name, gpus, sshd_config="ClientAliveInterval 3\nClientAliveCountMax 99")
+        module_lab.host(name, gpus)
     module_lab.gpulaunch("start", module_lab.hostfile("a\nb\n"))
     return module_lab
 

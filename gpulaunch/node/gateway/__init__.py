@@ -39,6 +39,7 @@ class Gateway:
         self._agents = Agents(code)
         self._streams = Streams()
         self._beacons: Any = None
+        self._beating: asyncio.Task[None] | None = None
 
     async def serve(self, incoming: int, outgoing: int) -> None:
         loop = asyncio.get_running_loop()
@@ -79,7 +80,7 @@ class Gateway:
 
     def hello(self) -> dict[str, Any]:
         # Only by sending does sshd learn that a controller left during a partition.
-        background(self._controller.beat(_BEAT))
+        self._beating = self._beating or background(self._controller.beat(_BEAT))
         return {"machine": processes.machine(), "time": time.time()}
 
     async def probe(self, name: str, run: str, **wishes: Any) -> Facts:
