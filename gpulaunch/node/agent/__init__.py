@@ -10,6 +10,7 @@ import ctypes
 import os
 import resource
 import socket
+from asyncio import sslproto
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def run_agent(directory: Path, starter: socket.socket) -> None:
         with suppress(OSError, ValueError):
             hard = resource.getrlimit(limit)[1]
             resource.setrlimit(limit, (hard, hard))
+    # asyncio sets aside 256 KiB for each TLS connection, and the hub has one for each host.
+    sslproto.SSLProtocol.max_size = 2**14
 
     async def serve() -> None:
         agent = Agent(Run.current(), directory)
