@@ -16,6 +16,8 @@ ClusterState = Literal[
 ProcessState = Literal["starting", "running", "restarting", "failed", "stopped", "unknown"]
 Departure = Literal["restart", "retired", "expired", "silent", "gone"]
 """Why the scheduler let a worker go."""
+ON_REQUEST = "was asked to restart"
+"""The one `last_end` that is no trouble."""
 
 
 class Holder(TypedDict):

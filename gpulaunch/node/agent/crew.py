@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from ..logs.writer import Log
-from ..schema import Departure, ProcessSpec, ProcessState, ProcessStatus
+from ..schema import ON_REQUEST, Departure, ProcessSpec, ProcessState, ProcessStatus
 from ..waiting import background, first, settle
 from .child import CLOSE_TIMEOUT, Child
 from .memcheck import Findings
@@ -106,7 +106,7 @@ class Crew:
             elif not self._closed:
                 background(child.expect_end(CLOSE_TIMEOUT))
 
-    async def restart(self, names: Iterable[str], reason: str = "was asked to restart") -> None:
+    async def restart(self, names: Iterable[str], reason: str = ON_REQUEST) -> None:
         async def restart_one(worker: Supervised) -> None:
             self._tasks[worker.spec["name"]].cancel()
             worker.enter("restarting", reason)
@@ -146,7 +146,7 @@ class Crew:
             if why == "retired":
                 return worker.enter("stopped", "was retired")
             if why == "restart":
-                worker.enter("restarting", "was asked to restart")
+                worker.enter("restarting", ON_REQUEST)
             elif outages != self._outages and self._may_be_victim_of_outage(child):
                 worker.enter("restarting", f"{end} after losing the scheduler", alarm=True)
             elif not has_run:

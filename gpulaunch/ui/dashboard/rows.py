@@ -13,14 +13,13 @@ from typing import Literal
 from ...control.logs import Selector
 from ...control.status import HostView, SchedulerView, WorkerView
 from ...control.watch import Snapshot
-from ...node.schema import Driver, Gpu
+from ...node.schema import ON_REQUEST, Driver, Gpu
 from ..text import plural
 
 HOT = 85
 """°C. Most cards slow themselves down not far above this."""
 NEARLY_FULL = 0.8
 """Of a worker's memory limit: where Dask pauses it."""
-_ON_REQUEST = "was asked to restart"
 
 
 class Trouble(IntEnum):
@@ -116,7 +115,7 @@ def _worker_row(worker: WorkerView, driver: Driver | None, snapshot: Snapshot) -
         row.flag(Trouble.ERROR, worker.reason)
     elif worker.state == "restarting":
         row.flag(Trouble.WARNING, worker.reason)
-    elif worker.state == "running" and worker.last_end not in (None, _ON_REQUEST):
+    elif worker.state == "running" and worker.last_end not in (None, ON_REQUEST):
         row.flag(Trouble.WARNING, f"{worker.last_end}, and was restarted")
     if worker.findings:
         row.flag(Trouble.ERROR, f"memcheck has {plural(worker.findings, 'finding')}")
