@@ -57,6 +57,23 @@ def test_start_says_how_to_connect(cluster):
     assert f"Python {sys.executable}, interface eth0" in cluster.started.stderr
 
 
+def test_tasks_are_profiled_but_idle_workers_are_not(cluster):
+    def is_sampling():
+        timer = "dask_worker.periodic_callbacks['profile']"
+        return cluster.client(f"any(client.run(lambda dask_worker: {timer}.is_running()).values())")
+
+    wait_until(lambda: not is_sampling(), "every profiler to rest")
+    assert "until_sampled" in cluster.client("""
+        def until_sampled():
+            import distributed, time
+            while "until_sampled" not in distributed.get_worker().profile_keys:
+                time.sleep(0.001)
+        client.submit(until_sampled).result(60)
+        str(client.profile())
+    """)
+    wait_until(lambda: not is_sampling(), "the profiler to rest again")
+
+
 def test_every_worker_has_its_rotation(cluster):
     assert on_every_worker(cluster, "os.environ['CUDA_VISIBLE_DEVICES']") == {
         f"{host}-gpu{first}": ",".join(str((first + step) % count) for step in range(count))

@@ -18,6 +18,7 @@ from ..rpc import Peer
 from ..schema import Context, ProcessSpec
 from ..waiting import background, first, until
 from .common import configure
+from .profiler import ProfileOnlyWork
 
 _HANDOVER = 0.5  # Clients get this long to fetch what was finished during the grace.
 
@@ -43,6 +44,8 @@ async def run_worker(spec: ProcessSpec, context: Context, agent: Peer) -> None:
         signal.SIGTERM, lambda: background(worker.close(reason="signal-SIGTERM"))
     )
     await worker
+    if isinstance(worker, Worker) and "profile" in worker.periodic_callbacks:
+        await worker.plugin_add(ProfileOnlyWork(), name="gpulaunch")
     fraction = dask.config.get("distributed.worker.memory.terminate")
     limit = worker.memory_manager.memory_limit
     agent.notify("registered", terminate_at=int(limit * fraction) if limit and fraction else None)
