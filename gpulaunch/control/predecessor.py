@@ -50,7 +50,7 @@ async def make_way(survey: Survey, earlier: Record | None, replace: bool) -> Non
 
     if problems := problems_of(failures) + survivor_problems(stopped):
         raise StartError(*problems)
-    if found := [label for label, outcome in stopped.items() if outcome["runs"]]:
+    if found := [k for k in stopped if k in sites or k in alive or stopped[k]["runs"]]:
         what = "stopped the running" if statuses or alive else "cleared away what was left of the"
         reporter.notice(Problem(fold_names(found), f"{what} earlier cluster {name!r}"))
     for host in unclean:

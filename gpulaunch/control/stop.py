@@ -34,7 +34,7 @@ class Undrained(StopError):
 @dataclass(frozen=True)
 class Outcome:
     hosts: list[str] = field(default_factory=list)
-    """Where something was found and stopped."""
+    """Those that are now clean, if anything was found on any."""
     findings: dict[str, int] = field(default_factory=dict)
     """Memcheck's totals, by worker."""
     failure: str | None = None
@@ -147,7 +147,8 @@ async def stop(
         )
     workers = (worker for status in statuses for worker in status["workers"])
     return Outcome(
-        hosts=[label for label, outcome in stopped.items() if outcome["runs"]],
+        # A host that heard of the stop from the master may have been done before our login.
+        hosts=list(stopped) if any(outcome["runs"] for outcome in stopped.values()) else [],
         findings={w["name"]: w["findings"] for w in workers if w["findings"] is not None},
         failure=next((s["reason"] for s in statuses if s["state"] == "failed"), None),
     )
