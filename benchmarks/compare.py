@@ -24,7 +24,12 @@ class Comparison:
 
     def gpulaunch(self):
         add, run = self.samples.add, self.lab.gpulaunch
-        add(START, "gpulaunch", timed(run, "start", self.hostfile))
+        begun = time.perf_counter()
+        with self.lab.spawn("start", self.hostfile) as starting:
+            wait_for_ready(starting, starting.stderr, f"Registering workers: {self.total}/")
+            add(START, "gpulaunch", time.perf_counter() - begun)
+            assert starting.wait(60) == 0
+            add(START, "gpulaunch, until `start` has exited", time.perf_counter() - begun)
         self._weigh("gpulaunch")
         add(
             COMMANDS,

@@ -33,15 +33,16 @@ def timed(action, *arguments, **keywords):
     return time.perf_counter() - begun
 
 
-def wait_for_ready(process: subprocess.Popen, timeout=300):
-    """The words after `ready` in its output. What else it prints is read and dropped."""
+def wait_for_ready(process: subprocess.Popen, output=None, sign="ready", timeout=300):
+    """The words after the sign in its output. What else it prints is read and dropped."""
+    output = output or process.stdout
     watchdog = threading.Timer(timeout, process.kill)
     watchdog.start()
     try:
-        for line in process.stdout:
-            if os.fsdecode(line).startswith("ready"):
-                threading.Thread(target=process.stdout.read, daemon=True).start()
-                return os.fsdecode(line).split()[1:]
+        for line in output:
+            if os.fsdecode(line).startswith(sign):
+                threading.Thread(target=output.read, daemon=True).start()
+                return os.fsdecode(line).removeprefix(sign).split()
     finally:
         watchdog.cancel()
     raise RuntimeError(f"never got ready: {process.args}")
