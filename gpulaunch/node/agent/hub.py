@@ -21,7 +21,6 @@ from ..schema import Assignment, Departure
 from ..waiting import background, first, until
 
 _SILENCE = 3 * HEARTBEAT
-_CONNECT_TIMEOUT = 10
 
 
 class Listener(Protocol):
@@ -137,12 +136,14 @@ class Uplink:
     async def open(self, directory: Path) -> int:
         self._context = _tls(directory, ssl.PROTOCOL_TLS_CLIENT)
         address, port = self._assignment["hub_address"], self._assignment["hub_port"]
+        # The port has been tried, so silence means a master that all hosts call at once.
+        patience = self._assignment["start_timeout"] / 2
         try:
-            peer = await asyncio.wait_for(self._join(), _CONNECT_TIMEOUT)
+            peer = await asyncio.wait_for(self._join(), patience)
         except (OSError, asyncio.TimeoutError) as error:
             raise Refusal(
                 f"cannot reach the master at {address} port {port}: {str(error) or 'no answer'}",
-                "open that port in the firewall, or name an open one with --agent-port",
+                "raise --start-timeout if it is busy, or name an open port with --agent-port",
             ) from None
         self._task = background(self._stay_in_touch(peer))
         return port
