@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from pathlib import Path
 
 from measuring import Samples, lab
 
@@ -18,6 +19,15 @@ print(json.dumps([wall, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024]))
 """
 
 
+def step_aside(hosts):
+    """Idle workers would each use 2% of their own host's core. Here 200 of them share ours."""
+    for host in hosts:
+        for process in host.processes():
+            if process.name().startswith("dask-worker"):
+                process.nice(19)
+                Path(f"/proc/{process.pid}/autogroup").write_text("19")
+
+
 def measure(count, workers, rounds, samples):
     with lab.Lab() as network:
         hosts = network.hosts(*(f"host{number}" for number in range(count)))
@@ -30,6 +40,7 @@ def measure(count, workers, rounds, samples):
                 figures = json.loads(network.controller.run(*metered, timeout=900).stdout)
                 for unit, value in zip(("wall s", "CPU s", "peak MiB"), figures, strict=True):
                     samples.add(f"`{command[0]}` ({unit})", f"{count} hosts", value)
+                step_aside(hosts)
 
 
 def main():

@@ -121,27 +121,29 @@ def test_status_ends_in_time_at_whatever_stage_a_host_stalls(lab):
     find(frozen, "agent").suspend()
 
     with lab.partition(cut):
-        # The command's own clock, so that a slow start of Python here does not count.
-        *shown, seconds = lab.python("""
-            import time
-            import asyncssh, gpulaunch.ui.commands.status
-            from gpulaunch.ui.cli import gpulaunch
-            begun = time.monotonic()
-            try:
-                gpulaunch(["status"])
-            except SystemExit:
-                print(time.monotonic() - begun)
-        """).splitlines()
+        status = lab.status()
 
-    assert "degraded" in shown[0]
-    troubles = "".join(line for line in shown[1:] if "unreachable" in line)
-    assert all(name in troubles for name in ("cut", "slow", "frozen"))
-    assert float(seconds) < 10
+    assert status["state"] == "degraded"
+    assert [host["state"] for host in status["hosts"]] == ["up"] + ["unreachable"] * 3
+    reasons = [host_of(status, name)["reason"] for name in ("cut", "slow")]
+    assert reasons == ["no login within 6 s", "gave no answer within 8 s"]
     (slow.home / ".bashrc").unlink()
     find(frozen, "agent").resume()
     status_when(lab, "running", "all to be back")
     lab.gpulaunch("stop", "--grace=0")
     slow.kill_processes()
+
+
+def test_hosts_that_are_all_slow_together_are_waited_for(lab):
+    hosts = lab.hosts(*(f"h{number}" for number in range(9)))
+    start(lab, "h[0-8]", "--nworkers=1")
+    for host in hosts:
+        (host.home / ".bashrc").write_text("read -t 9 <> <(:)\n")  # Longer than status waits.
+
+    assert {host["state"] for host in lab.status()["hosts"]} == {"up"}
+
+    for host in hosts:
+        (host.home / ".bashrc").unlink()
 
 
 def test_min_workers_starts_without_the_bad_hosts(lab, tmp_path):

@@ -52,8 +52,8 @@ class Fleet:
         label: str,
         host: Host,
         recipe: Recipe,
-        login_timeout: float,
-        shell_timeout: float,
+        login_timeout: float = LOGIN_TIMEOUT,
+        shell_timeout: float | None = None,
         logged_in: Callable[[], object] = lambda: None,
     ) -> Link:
         async with self._opening[label]:
@@ -79,22 +79,23 @@ class Fleet:
             env={"LD_LIBRARY_PATH": host.library_path} if host.library_path else {},
             needs_packages=False,
         )
-        return await self.open(host.label, host.host, recipe, timeout, LOGIN_TIMEOUT, logged_in)
+        return await self.open(host.label, host.host, recipe, timeout, logged_in=logged_in)
 
     @asynccontextmanager
     async def hurried(self, host: HostRecord, seconds: float) -> AsyncIterator[Link]:
         """One limit for the login, the shell and the block together. Raises LoginError."""
-        now = asyncio.get_running_loop().time
+        now, crowd = asyncio.get_running_loop().time, self.connector.crowd
         begun, for_login = now(), seconds * 3 / 4
 
         def count_down() -> None:
             # A login that outlasted its own limit has stood at a prompt or in a queue.
-            end = (begun if now() - begun < for_login else now()) + seconds
+            was_held_up = now() - begun >= for_login or crowd.is_slow
+            end = (now() if was_held_up else begun) + seconds
             patience.reschedule(end)
             goodbye.reschedule(end + _HANG_UP)
 
         try:
-            async with asyncio.timeout(None) as goodbye, asyncio.timeout(None) as patience:
+            async with crowd.timeout(None) as goodbye, crowd.timeout(None) as patience:
                 link = await self.link(host, for_login, count_down)
                 if patience.when() is None:
                     count_down()

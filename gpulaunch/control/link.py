@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ..transport import Connector, Pipe
 from .bootstrap import Bootstrap, Recipe
 
 CALL_TIMEOUT = 30.0
+_SHELL_TIMEOUT = 20.0
 _CLOCK_TOLERANCE = 0.5
 
 
@@ -38,9 +40,10 @@ class Link:
         host: Host,
         recipe: Recipe,
         login_timeout: float,
-        shell_timeout: float,
+        shell_timeout: float | None,
         logged_in: Callable[[], object] = lambda: None,
     ) -> Link:
+        """A stated `shell_timeout` is firm; the usual one gives way while many hosts are slow."""
         try:
             pipe = await connector.open(host, login_timeout)
         except LoginError as error:
@@ -48,12 +51,15 @@ class Link:
         try:
             logged_in()
             bootstrap = Bootstrap(label, pipe, recipe)
+            seconds = shell_timeout or _SHELL_TIMEOUT
+            usual = partial(connector.crowd.timeout, is_alive=True)
             try:
-                await asyncio.wait_for(bootstrap.run(), shell_timeout)
+                async with asyncio.timeout(seconds) if shell_timeout else usual(seconds):
+                    await bootstrap.run()
+                    link = cls(label, pipe)
+                    await link._greet()
             except TimeoutError:
-                raise await bootstrap.failure(f"did not finish in {shell_timeout:.0f} s") from None
-            link = cls(label, pipe)
-            await link._greet(shell_timeout)
+                raise await bootstrap.failure(f"did not finish in {seconds:.0f} s") from None
         except BaseException:
             await pipe.close()
             raise
@@ -82,9 +88,9 @@ class Link:
         self._peer.close()
         await self._pipe.close()
 
-    async def _greet(self, timeout: float) -> None:
+    async def _greet(self) -> None:
         asked = time.time()
-        hello = await self.call("hello", timeout)
+        hello = await self.call("hello", None)
         answered = time.time()
         self.machine = hello["machine"]
         if not asked - _CLOCK_TOLERANCE < hello["time"] < answered + _CLOCK_TOLERANCE:

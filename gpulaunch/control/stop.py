@@ -13,7 +13,7 @@ from ..options import Options
 from ..plan.devices import describe
 from . import record as records
 from .bootstrap import Recipe
-from .fleet import LOGIN_TIMEOUT, Fleet, attended, each, problems_of
+from .fleet import Fleet, attended, each, problems_of
 from .link import Link
 from .record import HostRecord, Record, name_flag
 from .reporter import Reporter
@@ -158,7 +158,7 @@ async def _link(fleet: Fleet, label: str, host: Host | HostRecord, options: Opti
     if isinstance(host, HostRecord):
         return await fleet.link(host)
     recipe = Recipe(host.python or options.python, sys.executable, needs_packages=False)
-    return await fleet.open(label, host, recipe, LOGIN_TIMEOUT, LOGIN_TIMEOUT)
+    return await fleet.open(label, host, recipe)
 
 
 async def _drain(fleet: Fleet, record: Record | None, reporter: Reporter) -> None:

@@ -13,6 +13,7 @@ from gpulaunch.errors import LoginError, Problem
 from gpulaunch.hosts.model import Host
 from gpulaunch.transport.askpass import Askpass
 from gpulaunch.transport.base import Login, Pipe, Prompter
+from gpulaunch.transport.crowd import Crowd
 from gpulaunch.transport.failure import Failure
 from gpulaunch.transport.openssh import OpenSsh
 from gpulaunch.transport.pacing import Clock
@@ -33,6 +34,7 @@ class Connector:
 
     def __init__(self, login: Login, prompter: Prompter | None = None) -> None:
         self.login = login
+        self.crowd = Crowd()
         self._person = Person(prompter)
         self._keyring = Keyring(self._person)
         self._askpass = Askpass()
@@ -61,7 +63,7 @@ class Connector:
 
     async def open(self, host: Host, timeout: float) -> Pipe:
         """Log in, or raise LoginError. Time in a queue or at a prompt does not count."""
-        clock = Clock(timeout)
+        clock = Clock(timeout, self.crowd)
         try:
             with self._person.login():
                 async with clock.running():

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
+from gpulaunch.transport.crowd import Crowd
 from gpulaunch.transport.failure import Dropped, timed_out
 from gpulaunch.transport.person import Person
 
@@ -20,8 +21,8 @@ TRIES = 10
 class Clock:
     """One login's time limit, which stands still while it waits for a person or in a queue."""
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self, seconds: float, crowd: Crowd) -> None:
+        self.seconds, self.crowd = seconds, crowd
         self._left = seconds
         self._pauses = 0
         self._timeout: asyncio.Timeout | None = None
@@ -31,12 +32,16 @@ class Clock:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._left) as self._timeout:
+            async with self.crowd.timeout(self._left) as self._timeout:
                 yield
         except TimeoutError:
             raise timed_out(self.seconds, self.last_words()) from None
         finally:
             self._timeout = None
+
+    def host_is_alive(self) -> None:
+        if self._timeout:
+            self.crowd.heard_from(self._timeout)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -87,7 +87,7 @@ class Dialer:
         if task is None or (
             task.done() and (task.exception() or task.result().connection.is_closed())
         ):
-            work = self._log_in_to_jump(route, Clock(clock.seconds), task)
+            work = self._log_in_to_jump(route, Clock(clock.seconds, clock.crowd), task)
             task = self._jumps[route] = asyncio.create_task(work)
         with clock.paused():  # That login has a clock of its own.
             return await asyncio.shield(task)
