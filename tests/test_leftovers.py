@@ -45,11 +45,14 @@ def test_stop_removes_every_descendant_and_only_its_own_files(lab):
 def test_stop_finds_what_it_can_after_the_agent_was_killed(lab):
     a = lab.host("a", gpus=1)
     start(lab, "a")
+    (template := find(a, "template")).kill()  # It led the worker's session.
+    wait_until(lambda: find(a, "template") not in (None, template), "a new template")
     lab.client("""
         def leave_strays():
             import subprocess
-            for way in ("", "setsid", "env -i", "setsid env -i"):
-                script = f'''exec {way} sh -c 'trap "" TERM; echo; exec /bin/sleep 86399' '''
+            stray = '''sh -c 'trap "" TERM; echo; exec /bin/sleep 86399' '''
+            scripts = [f"exec {way} {stray}" for way in ("", "setsid", "env -i", "setsid env -i")]
+            for script in [*scripts, f"env -i {stray} &"]:
                 subprocess.Popen(script, shell=True, stdout=subprocess.PIPE).stdout.readline()
         client.run(leave_strays)
     """)
@@ -57,7 +60,7 @@ def test_stop_finds_what_it_can_after_the_agent_was_killed(lab):
     for process in agent.children():  # Or they would clean up by themselves.
         process.suspend()
     agent.kill()
-    assert len(strays(a)) == 4
+    assert len(strays(a)) == 5
 
     lab.gpulaunch("stop")
 

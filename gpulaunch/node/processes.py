@@ -129,6 +129,8 @@ def members(run: Run, known: Iterable[Process] = ()) -> list[Process]:
     table = [process for pid in pids() if (process := inspect(pid))]
     identities = {(process.pid, process.started) for process in known}
     ours = {p.pid for p in table if (p.pid, p.started) in identities or run_of(p.pid) == run}
+    # Workers stay in the session of the template that forked them, which may have died since.
+    ours |= {p.session for p in table if p.pid in ours} - {p.pid for p in table} - {0}
     while more := {p.pid for p in table if p.parent in ours or p.session in ours} - ours:
         ours |= more
     ours.discard(os.getpid())

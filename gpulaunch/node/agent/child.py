@@ -133,7 +133,7 @@ class Child:
                 self._leader = self._launcher.spawn(self._spec, theirs, self._log)
                 return
             self._template = self._launcher.template()
-            self._template.fork(theirs, self._log)
+            self._template.fork(self._spec["role"], theirs, self._log)
         await self._template.insist(self._greeted, peer.closed, self._called_off)
 
     async def _template_let_down(self) -> bool:

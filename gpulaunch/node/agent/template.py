@@ -24,10 +24,10 @@ class Template:
         self.ready = background(self._await_imports())
         """False if it ended first."""
 
-    def fork(self, lifeline: socket.socket, output: Log) -> None:
+    def fork(self, role: str, lifeline: socket.socket, output: Log) -> None:
         """The child says hello on its lifeline, or that closes. Requests wait for the imports."""
         with suppress(OSError):
-            socket.send_fds(self._requests, [b"fork"], [lifeline.fileno(), output.fd])
+            socket.send_fds(self._requests, [role.encode()], [lifeline.fileno(), output.fd])
 
     async def insist(self, *answers: asyncio.Future[None]) -> None:
         """Wait for any of these, and kill a template that keeps us waiting once it is ready."""

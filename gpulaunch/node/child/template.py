@@ -19,8 +19,9 @@ def run_template(requests: socket.socket) -> NoReturn:
     _import_all(json.loads(requests.recv(2**16)))
     with suppress(ConnectionError):
         requests.send(b"ready")
-        while fds := socket.recv_fds(requests, 16, 2)[1]:
-            _fork(requests, *fds)
+        while (request := socket.recv_fds(requests, 16, 2))[1]:
+            role, fds = request[:2]
+            _fork(requests, role, *fds)
             for fd in fds:
                 os.close(fd)
     lifeline.abandon_host()
@@ -38,7 +39,7 @@ def _import_all(extras: list[str]) -> None:
     gc.enable()
 
 
-def _fork(requests: socket.socket, connection: int, output: int) -> None:
+def _fork(requests: socket.socket, role: bytes, connection: int, output: int) -> None:
     """Fork twice, so that the agent inherits the child and a dead template costs no worker."""
     with warnings.catch_warnings():
         # Arrow's allocator keeps a background thread, and is prepared for forks.
@@ -49,7 +50,11 @@ def _fork(requests: socket.socket, connection: int, output: int) -> None:
         go_between = os.getpid()
         if os.fork():
             os._exit(0)
-    os.setsid()
+    # Linux shares out a busy CPU by session, and all workers wait for the one scheduler.
+    if role == b"scheduler":
+        os.setsid()
+    else:
+        os.setpgrp()
     requests.close()
     os.dup2(output, 1)
     os.dup2(output, 2)
