@@ -26,7 +26,9 @@ async def show_dashboard(
     terminal.end_progress()
     fleet.connector.prompter = None  # From here on, the keyboard is the dashboard's.
     app = Dashboard(watch, options, TerminalDriver)
-    gc.freeze()  # Or every full collection walks all that was imported, while a key waits.
+    # Keys wait for the garbage collector, so give it little at a time, and none of the imports.
+    gc.set_threshold(700, 3, 30)
+    gc.freeze()
     await _run(app)
     match app.return_value:
         case Error() as error:

@@ -127,6 +127,7 @@ class LogPane(Pane, can_focus=True):
 
     def _reopen(self) -> None:
         """Ask the hosts anew: a quiet worker's lines may have left the scrollback long ago."""
+        self.scrollback.clear()  # Cancelled readers would keep it until a long collection.
         self.scrollback, self._label_width, self._opened = Scrollback(), 0, time.monotonic()
         self.search(self.search_text)
         self.run_worker(self._read, exclusive=True)  # type: ignore[arg-type]

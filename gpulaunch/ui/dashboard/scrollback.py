@@ -61,6 +61,9 @@ class Scrollback:
         self._all.trim()
         self._found.trim()
 
+    def clear(self) -> None:
+        self._all, self._found = _Entries(), _Entries()
+
     def skip(self, count: int) -> None:
         self.skipped += count
 
