@@ -133,7 +133,12 @@ def main():
         comparison = Comparison(network, arguments.hosts, arguments.workers)
         for _ in range(arguments.rounds):
             for contender in arguments.only:
-                getattr(comparison, contender)()
+                try:
+                    getattr(comparison, contender)()
+                except (TimeoutError, AssertionError) as error:
+                    if contender != "sshcluster_fork":  # Its forks hang now and then.
+                        raise
+                    print(f"{contender} failed in one round: {str(error).splitlines()[-1][:200]}")
     comparison.samples.print()
 
 

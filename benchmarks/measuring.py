@@ -33,7 +33,7 @@ def timed(action, *arguments, **keywords):
     return time.perf_counter() - begun
 
 
-def wait_for_ready(process: subprocess.Popen, output=None, sign="ready", timeout=300):
+def wait_for_ready(process: subprocess.Popen, output=None, sign="ready", timeout=60):
     """The words after the sign in its output. What else it prints is read and dropped."""
     output = output or process.stdout
     watchdog = threading.Timer(timeout, process.kill)
@@ -45,7 +45,7 @@ def wait_for_ready(process: subprocess.Popen, output=None, sign="ready", timeout
                 return os.fsdecode(line).removeprefix(sign).split()
     finally:
         watchdog.cancel()
-    raise RuntimeError(f"never got ready: {process.args}")
+    raise TimeoutError(f"never got ready: {process.args}")
 
 
 def memory_of(processes):

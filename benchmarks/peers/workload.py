@@ -32,7 +32,7 @@ def transfer(client, size=2**26, count=8):
 
 def restart(client):
     """Seconds."""
-    return timed(lambda: client.restart(timeout=120))
+    return timed(lambda: client.restart(timeout=45))
 
 
 with Client() as connected:
