@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # An ordinary user's tests share the real /tmp and ports, so they run one at a time.
-JOBS ?= $(if $(filter 0,$(shell id -u)),3,0)
+JOBS ?= $(if $(filter 0,$(shell id -u)),4,0)
 DEBIAN_PACKAGES = openssh-server openssh-client iproute2 nftables gcc libc6-dev \
 	zsh tcsh fish slurm-wlm munge chromium
 
@@ -14,7 +14,7 @@ demo: .venv/.demo
 	PATH="$(CURDIR)/.venv/bin:$$PATH" gpulaunch run hostfiles/localhost -- python examples/array_sum.py
 
 test: system-packages environments
-	.venv/bin/pytest -n $(JOBS) --dist loadfile $(ARGS)
+	.venv/bin/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check
