@@ -74,6 +74,20 @@ def test_tasks_are_profiled_but_idle_workers_are_not(cluster):
     wait_until(lambda: not is_sampling(), "the profiler to rest again")
 
 
+def test_a_peer_that_is_gone_before_the_handshake_is_a_lost_connection(cluster):
+    assert cluster.client("""
+        async def is_network_error():
+            import socket, tornado.iostream
+            stream = tornado.iostream.IOStream(socket.socket())
+            stream.close()
+            try:
+                await stream.start_tls(False)
+            except Exception as error:
+                return isinstance(error, OSError)  # The only kind that Dask recovers from.
+        all([client.run_on_scheduler(is_network_error), *client.run(is_network_error).values()])
+    """)
+
+
 def test_every_worker_has_its_rotation(cluster):
     assert on_every_worker(cluster, "os.environ['CUDA_VISIBLE_DEVICES']") == {
         f"{host}-gpu{first}": ",".join(str((first + step) % count) for step in range(count))

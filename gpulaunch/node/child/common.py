@@ -17,7 +17,7 @@ from distributed.versions import get_versions
 
 from .. import rundir
 from ..schema import Context, ProcessSpec
-from . import cuda
+from . import cuda, tls
 
 
 def rehearse() -> None:
@@ -38,6 +38,7 @@ def configure(spec: ProcessSpec, context: Context) -> dict[str, Any]:
     config = {"temporary-directory": context["scratch"], **spec["config"]}
     protocol = spec["keywords"]["protocol"]
     if protocol == "tls":
+        tls.report_early_resets()
         config["distributed.comm.tls.ca-file"] = os.path.join(context["directory"], rundir.CA)
         for role in ("scheduler", "worker", "client"):
             key = os.path.join(context["directory"], rundir.KEY)
