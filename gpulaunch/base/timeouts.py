@@ -1,6 +1,6 @@
 """Every time limit, in seconds, and `Deadline`, the one type that counts a limit down.
 
-This module travels to the hosts with `node`, so it runs on Python 3.10 and imports only the
+This module travels to the hosts with `base`, so it runs on Python 3.10 and imports only the
 standard library. Read a limit as `timeouts.NAME` when it is needed. How often something is polled
 is no limit, and stands beside the loop that polls.
 """
@@ -123,8 +123,10 @@ NCCL_STATUS = 9.0
 # Files
 TRANSFER_STALL = 60.0
 """After this without a byte, a transfer counts as broken."""
-RELAY_CONNECTION = 3.0
+HOST_TO_HOST = 6.0
 """After this, a host gets its files from the controller and not from another host."""
+CONTROLLER_TO_HOST = 1.0
+"""After this, files go through SSH. On a link that slow, it loses little."""
 FILE_WORK = 3600.0
 """For a host to hash, copy or delete many files, or to wait for another that does."""
 INSPECTION = 60.0

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _on_failure: ContextVar[Callable[[BaseException], object]] = ContextVar("on_failure")
 _running: set[asyncio.Task[Any]] = set()
@@ -55,6 +56,17 @@ async def first(*awaitables: Awaitable[Any], timeout: float | None = None) -> bo
             if future is not awaitable:
                 future.cancel()
     return bool(done)
+
+
+async def together(one: Awaitable[T], other: Awaitable[U]) -> tuple[T, U]:
+    """Both results. Unlike with `asyncio.gather`, an error in either ends the other."""
+    tasks = asyncio.ensure_future(one), asyncio.ensure_future(other)
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def all_done(awaitables: Iterable[Awaitable[Any]], timeout: float) -> None:

@@ -52,12 +52,14 @@ class Decoder:
             end = middle + blob_size
             if len(self._buffer) < end:
                 break
-            messages.append(_decode(self._buffer[_HEADER.size : middle], self._buffer[middle:end]))
+            with memoryview(self._buffer) as view:
+                blobs = bytes(view[middle:end])
+            messages.append(_decode(self._buffer[_HEADER.size : middle], blobs))
             del self._buffer[:end]
         return messages
 
 
-def _decode(text: bytearray, blobs: bytearray) -> Message:
+def _decode(text: bytearray, blobs: bytes) -> Message:
     source = io.BytesIO(blobs)
 
     def put_back(value: dict[str, Any]) -> object:

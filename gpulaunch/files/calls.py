@@ -19,16 +19,14 @@ class FileCalls(Protocol):
         """None if another host of this transfer receives for the same disk."""
 
     async def missing_objects(self) -> f.MissingObjects | None: ...
-    async def listen_for_relay(
-        self,
-        keys: dict[str, bytes],
-        ports: list[int],
-    ) -> f.RelayAddress: ...
-    async def connect_relay(self, keys: dict[str, bytes], address: f.RelayAddress) -> bool:
+    async def listen(self, keys: dict[str, bytes], ports: list[int]) -> f.DirectAddress:
+        """Wait for one direct connection, in place of any earlier one."""
+
+    async def pass_on_to(self, keys: dict[str, bytes], address: f.DirectAddress) -> bool:
         """If this succeeds, the host passes this round's batches on to that one."""
 
-    async def receive_relayed(self) -> bool:
-        """Take a round's batches from another host. False if that breaks off."""
+    async def receive_directly(self) -> bool:
+        """Take a round's batches from the direct connection. False if that breaks off."""
 
     async def take_batch(self, batch: bytes) -> None:
         """An empty one ends the round."""
@@ -57,6 +55,9 @@ class FileCalls(Protocol):
 
     def read_files(self, paths: list[str]) -> AsyncGenerator[bytes, None]:
         """Batches, whose keys are the paths' positions. A file that has gone is skipped."""
+
+    async def send_directly(self, paths: list[str]) -> None:
+        """As `read_files`, over the direct connection."""
 
     async def list_kept(self, request: f.CleanRequest) -> list[f.KeptItem]: ...
     async def remove_kept(self, request: f.CleanRequest, items: list[f.KeptItem]) -> list[str]:
@@ -95,13 +96,6 @@ class CodeSourceCalls(JobFileCalls, Protocol):
     ) -> AsyncGenerator[bytes, None]: ...
 
 
-class RelayCalls(Protocol):
-    """What a host in a transfer's chain asks of the one before it."""
-
-    def read_batches(self) -> AsyncGenerator[bytes, None]: ...
-
-
-RELAY: Interface[RelayCalls] = Interface(RelayCalls)
 FILES: Interface[FileCalls] = Interface(FileCalls)
 CODE: Interface[CodeCalls] = Interface(CodeCalls)
 JOB_FILES: Interface[JobFileCalls] = Interface(JobFileCalls)

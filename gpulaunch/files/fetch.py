@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import shutil
 import stat
-from collections.abc import Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, closing
 from itertools import count
 
+from gpulaunch.base.debug import ignoring
 from gpulaunch.base.rpc import describe_os_error
 from gpulaunch.base.text import format_size, name_some
+from gpulaunch.base.waiting import together
 from gpulaunch.cluster.connection.cluster import ClusterConnection
 from gpulaunch.cluster.connection.pool import gather_by_host, problems_of
 from gpulaunch.errors import Error, Problem, host_problem
@@ -22,7 +24,7 @@ from .host.manifest import digest_of_file
 from .host.outputs import read_each
 from .local_target import Arrival, LocalTarget
 from .merge import Candidate
-from .transfer import files_on
+from .transfer import connect_directly, files_on
 
 _HOSTS_AT_ONCE = 6
 _WORTH_A_BAR = 2**20
@@ -35,6 +37,7 @@ class Fetch:
         self.problems: list[Problem] = []
         self._connections = cluster.pool.connections
         self._reporter = cluster.reporter
+        self._settings = cluster.record.sync
         self._target = target
         self._done = 0
         self._total = 0
@@ -133,9 +136,24 @@ class Fetch:
             raise Error(Problem(self._target.directory, what, "choose another with --to"))
 
     async def _read(self, host: str, files: list[Arrival]) -> None:
-        sources = [each.candidate.file["source"] for each in files]
+        """Over a direct connection if there is one. What that has not brought comes through SSH."""
+        calls = files_on(self._connections[host])
+        size = sum(each.candidate.file["size"] for each in files)
+        connection = await connect_directly(calls, self._settings, size)
+        if connection:
+
+            async def receive() -> None:
+                with closing(connection), ignoring(ConnectionError):
+                    await self._store(connection.batches(), files)
+
+            await together(calls.send_directly(_sources(files)), receive())
+        rest = [each for each in files if not each.staged]
+        if rest:
+            await self._store(calls.read_files(_sources(rest)), rest)
+
+    async def _store(self, batches: AsyncGenerator[bytes, None], files: list[Arrival]) -> None:
         drafts: dict[str, str] = {}
-        async with aclosing(files_on(self._connections[host]).read_files(sources)) as batches:
+        async with aclosing(batches):
             async for batch in batches:
                 try:
                     self._done += await asyncio.to_thread(self._write, batch, files, drafts)
@@ -162,8 +180,7 @@ class Fetch:
     async def _report_changes(self, host: str, arrivals: list[Arrival]) -> None:
         """A job that still runs may have removed or rewritten files since they were listed."""
         files = [each.candidate.file for each in arrivals]
-        sources = [file["source"] for file in files]
-        times = await files_on(self._connections[host]).modification_times(sources)
+        times = await files_on(self._connections[host]).modification_times(_sources(arrivals))
         gone = [each.candidate.file["source"] for each in arrivals if not each.staged]
         if gone:
             what = f"{name_some(gone)} is left out: it was removed meanwhile"
@@ -176,3 +193,7 @@ class Fetch:
         if changed:
             what = f"{name_some(changed)} changed while it was fetched, so it may be incomplete"
             self.problems.append(host_problem(host, what, "get it again once it has been written"))
+
+
+def _sources(arrivals: list[Arrival]) -> list[str]:
+    return [each.candidate.file["source"] for each in arrivals]

@@ -42,7 +42,9 @@ class MissingObjects(TypedDict):
     """Of all of them."""
 
 
-class RelayAddress(TypedDict):
+class DirectAddress(TypedDict):
+    """Where a host listens for a direct connection."""
+
     addresses: list[Address]
     port: int
     token: str

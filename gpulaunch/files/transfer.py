@@ -1,7 +1,8 @@
 """Sending hosts the objects of a manifest that they lack.
 
 The hosts form a chain. Only the first is sent anything from here, and each passes it on to the
-next as it arrives, so this machine's uplink carries it once.
+next as it arrives, so this machine's uplink carries it once. Much goes to the first over a direct
+connection too, if it can, and otherwise through SSH.
 """
 
 from __future__ import annotations
@@ -9,16 +10,18 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import deque
-from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeVar
 
 from gpulaunch.base import timeouts
+from gpulaunch.base.debug import ignoring
 from gpulaunch.base.interface import Interface
 from gpulaunch.base.run_id import RunId
+from gpulaunch.base.waiting import together
 from gpulaunch.cluster.connection.host import HostConnection
 from gpulaunch.cluster.connection.pool import gather_by_host
 from gpulaunch.cluster.plan.connectivity import is_on_interface
@@ -28,14 +31,17 @@ from gpulaunch.errors import Error, HostError, InputError, Problem, fold_names, 
 from gpulaunch.reporter import Reporter
 
 from .calls import CODE, FILES, CodeCalls, FileCalls
-from .host import batches
-from .messages import MissingObjects, PutTarget, TransferRequest
+from .host import batches, direct
+from .host.direct import DirectConnection
+from .messages import DirectAddress, MissingObjects, PutTarget, TransferRequest
 from .tree.manifest import Manifest
 
 T = TypeVar("T")
 
 _WORTH_A_CHAIN = 2**20
 """Bytes for all hosts together. Fewer arrive sooner than a chain is set up."""
+_WORTH_A_CONNECTION = 64 * 2**20
+"""Bytes for one host. For fewer, SSH is done before a firewall has shown itself."""
 _BATCHES_UNDER_WAY = 8
 _CHAINS_AT_ONCE = 2
 _ANSWERS_AT_ONCE = 8
@@ -94,6 +100,34 @@ def reading_files() -> Iterator[None]:
         raise InputError(Problem(os.fsdecode(error.filename or ""), what)) from None
 
 
+async def connect_directly(
+    calls: FileCalls, settings: SyncSettings, size: int
+) -> DirectConnection | None:
+    """A connection for that many bytes, if it is worth the try and the host can be reached."""
+    if size < _WORTH_A_CONNECTION:
+        return None
+    keys = make_keys("transfer")
+    address = await _listen(calls, keys, settings)
+    return await direct.connect(keys, address, timeouts.CONTROLLER_TO_HOST)
+
+
+async def _listen(
+    calls: FileCalls, keys: dict[str, bytes], settings: SyncSettings
+) -> DirectAddress:
+    address = await calls.listen(keys, settings.relay_ports)
+    if settings.interface:
+        chosen = [a for a in address["addresses"] if is_on_interface(a, settings.interface)]
+        address["addresses"] = chosen or address["addresses"]
+    return address
+
+
+async def _pack(manifest: Manifest, offsets: dict[str, int]) -> AsyncGenerator[batches.Batch, None]:
+    with reading_files():
+        async with aclosing(batches.pack(manifest.objects(offsets))) as packed:
+            async for batch in packed:
+                yield batch
+
+
 @dataclass
 class Transfer:
     """It goes in rounds: the manifest's root, its parts, the files, and whatever did not arrive."""
@@ -108,6 +142,8 @@ class Transfer:
     _failures: dict[str, Error] = field(default_factory=dict)
     _missing: dict[str, MissingObjects | None] = field(default_factory=dict)
     _broken_links: set[tuple[str, str]] = field(default_factory=set)
+    _ssh_only: set[str] = field(default_factory=set)
+    """The hosts to which a direct connection from here has failed."""
     _broken_rounds: int = 0
     _stuck_rounds: int = 0
     _done: int = 0
@@ -162,7 +198,7 @@ class Transfer:
             for each in {id(needy[label]): needy[label] for label in chain}.values():
                 offsets |= {k: min(v, offsets.get(k, v)) for k, v in each["offsets"].items()}
             async with turn:
-                await self._send_along(chain, offsets)
+                await self._send_along(chain, offsets, needy[chain[0]]["size"])
 
         await gather_by_host({chain[0]: send(chain) for chain in chains})
 
@@ -172,14 +208,8 @@ class Transfer:
         linked: set[str] = set()
 
         async def link(sender: str, receiver: str) -> None:
-            address = await self._on(receiver).listen_for_relay(
-                self._keys, self.settings.relay_ports
-            )
-            interface = self.settings.interface
-            if interface:
-                chosen = [each for each in address["addresses"] if is_on_interface(each, interface)]
-                address["addresses"] = chosen or address["addresses"]
-            if await self._on(sender).connect_relay(self._keys, address):
+            address = await _listen(self._on(receiver), self._keys, self.settings)
+            if await self._on(sender).pass_on_to(self._keys, address):
                 linked.add(receiver)
 
         if self._broken_rounds < _MOST_BROKEN_ROUNDS:
@@ -198,45 +228,66 @@ class Transfer:
                 chains.append([label])
         return chains
 
-    async def _send_along(self, chain: list[str], offsets: dict[str, int]) -> None:
-        head = chain[0]
+    async def _send_along(self, chain: list[str], offsets: dict[str, int], size: int) -> None:
+        head, *others = chain
         broken: list[str] = []
 
-        async def await_relayed(label: str) -> None:
-            if not await self._on(label).receive_relayed():
+        async def receive(label: str) -> None:
+            if not await self._on(label).receive_directly():
                 broken.append(label)
 
-        relayed = asyncio.create_task(self._for_each({k: await_relayed(k) for k in chain[1:]}))
+        receiving = asyncio.create_task(self._for_each({k: receive(k) for k in others}))
         try:
-            await self._for_each({head: self._feed(head, offsets, is_relayed=len(chain) > 1)})
+            await self._for_each({head: self._feed(head, offsets, size, bool(others))})
             if head not in self._failures:
-                await relayed
+                await receiving
         finally:
-            relayed.cancel()
+            receiving.cancel()
         if broken and not self._failures.keys() & set(chain):
             self._broken_rounds += 1
             if self._broken_rounds == _MOST_BROKEN_ROUNDS:
-                self._note_own_copies(chain[1:], "keeps losing its connection to")
+                self._note_own_copies(others, "keeps losing its connection to")
 
-    async def _feed(self, label: str, offsets: dict[str, int], is_relayed: bool) -> None:
+    async def _feed(self, label: str, offsets: dict[str, int], size: int, has_next: bool) -> None:
+        """Send to the first host of a chain."""
+        calls = self._on(label)
+        connection = None
+        if label not in self._ssh_only:
+            connection = await connect_directly(calls, self.settings, size)
+        if not connection:
+            await self._send_batches(offsets, calls.take_batch, _BATCHES_UNDER_WAY)
+            if has_next:
+                await calls.take_batch(b"")
+            return
+
+        async def send() -> None:
+            with ignoring(ConnectionError):  # The host says what has become of the round.
+                await self._send_batches(offsets, connection.send, 1)
+                await connection.send(b"")
+
+        with closing(connection):
+            _, is_whole = await together(send(), calls.receive_directly())
+        if not is_whole:
+            self._ssh_only.add(label)
+
+    async def _send_batches(
+        self, offsets: dict[str, int], deliver: Callable[[bytes], Awaitable[None]], at_once: int
+    ) -> None:
         under_way = deque[asyncio.Task[None]]()
 
         async def send(batch: batches.Batch) -> None:
-            await self._on(label).take_batch(batch.data)
+            await deliver(batch.data)
             self.sent += len(batch.data)
             self._done += batch.content_size
             if self._total > _WORTH_A_CHAIN:
                 self.reporter.transfer(self.phase, min(self._done, self._total - 1), self._total)
 
         try:
-            with reading_files():
-                async with aclosing(batches.pack(self.manifest.objects(offsets))) as packed:
-                    async for batch in packed:
-                        under_way.append(asyncio.create_task(send(batch)))
-                        if len(under_way) >= _BATCHES_UNDER_WAY:
-                            await under_way.popleft()
-            if is_relayed:
-                under_way.append(asyncio.create_task(send(batches.Batch(b"", 0))))
+            async with aclosing(_pack(self.manifest, offsets)) as packed:
+                async for batch in packed:
+                    under_way.append(asyncio.create_task(send(batch)))
+                    if len(under_way) >= at_once:
+                        await under_way.popleft()
             await asyncio.gather(*under_way)
         finally:
             for each in under_way:

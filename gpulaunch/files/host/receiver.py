@@ -6,15 +6,16 @@ import asyncio
 import errno
 import itertools
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from pathlib import Path
 
-from ...base import locks
+from ...base import locks, timeouts
 from ...base.debug import ignoring
 from ...base.rpc import RemoteError
-from ..messages import MissingObjects, RelayAddress, TransferRequest
-from . import relay
+from ..messages import DirectAddress, MissingObjects, TransferRequest
+from . import direct
 from .batches import decompress
+from .direct import DirectConnection
 from .put import Installation
 from .store import ChangedObjectError, ObjectStore, ObjectWriter
 
@@ -25,7 +26,7 @@ _MOST_NAMED = 25_000
 
 
 class Receiver:
-    """One transfer into one store. It goes in rounds: `missing`, relays, and then batches."""
+    """One transfer into one store. It goes in rounds: `missing`, connections, and batches."""
 
     def __init__(self, request: TransferRequest) -> None:
         self.installation: Installation | None = None
@@ -39,8 +40,8 @@ class Receiver:
         self._held = ExitStack()
         self._writer = ObjectWriter(self.store, {})
         self._error: RemoteError | OSError | None = None
-        self._upstream: relay.Upstream | None = None
-        self._downstream = relay.Downstream()
+        self._upstream: DirectConnection | None = None
+        self._downstream: DirectConnection | None = None
         self._in_order = asyncio.Lock()
 
     def open(self) -> None:
@@ -49,23 +50,20 @@ class Receiver:
 
     async def missing(self) -> MissingObjects | None:
         """None if a host with the same disk has claimed this transfer."""
-        self._close_relays()
+        self._disconnect()
         async with self._in_order:
             return await asyncio.to_thread(self._missing)
 
-    async def listen(self, keys: dict[str, bytes], ports: list[int]) -> RelayAddress:
-        self._upstream = relay.Upstream()
-        return await self._upstream.listen(keys, ports)
+    async def pass_on_to(self, keys: dict[str, bytes], address: DirectAddress) -> bool:
+        self._downstream = await direct.connect(keys, address, timeouts.HOST_TO_HOST)
+        return bool(self._downstream)
 
-    async def connect(self, keys: dict[str, bytes], address: RelayAddress) -> bool:
-        return await self._downstream.connect(keys, address)
-
-    async def receive_relayed(self) -> bool:
-        """False if the host before this one has broken off."""
-        assert self._upstream
+    async def receive(self, upstream: DirectConnection) -> bool:
+        """False if the sender has broken off."""
+        self._upstream = upstream
         under_way: deque[asyncio.Task[None]] = deque()
         try:
-            async with self._upstream.read_batches() as batches:
+            async with aclosing(upstream.batches()) as batches:
                 async for batch in batches:
                     under_way.append(asyncio.create_task(self.take(batch)))
                     if len(under_way) == _BATCHES_UNDER_WAY:
@@ -73,7 +71,7 @@ class Receiver:
         except ConnectionError:
             if self._error:  # We have hung up ourselves.
                 await self.take(b"")
-            self._close_relays()
+            self._disconnect()
             return False
         finally:
             await asyncio.gather(*under_way, return_exceptions=True)  # The next `take` raises it.
@@ -83,7 +81,8 @@ class Receiver:
     async def take(self, batch: bytes) -> None:
         """An empty batch ends the round. A full disk here does not hold up the hosts after us."""
         await asyncio.shield(self._take_in_order(batch))
-        if not self._error or (batch and self._downstream.is_open):
+        is_passing_on = batch and self._downstream and self._downstream.is_open
+        if not self._error or is_passing_on:
             return
         if self._upstream:
             self._upstream.close()
@@ -93,7 +92,7 @@ class Receiver:
         raise self._error
 
     def close(self) -> None:
-        self._close_relays()
+        self._disconnect()
         self._writer.close()
         self._held.close()
 
@@ -101,7 +100,12 @@ class Receiver:
         plain = asyncio.create_task(asyncio.to_thread(decompress, batch))
         async with self._in_order:
             storing = asyncio.to_thread(self._store, await plain)
-            await asyncio.gather(self._downstream.send(batch), storing)
+            await asyncio.gather(self._pass_on(batch), storing)
+
+    async def _pass_on(self, batch: bytes) -> None:
+        if self._downstream and self._downstream.is_open:
+            with ignoring(ConnectionError):  # The next host says so.
+                await self._downstream.send(batch)
 
     def _missing(self) -> MissingObjects | None:
         self._writer.close()
@@ -145,8 +149,6 @@ class Receiver:
         except OSError as error:
             self._error = error
 
-    def _close_relays(self) -> None:
-        if self._upstream:
-            self._upstream.close()
-        self._downstream.close()
-        self._downstream = relay.Downstream()
+    def _disconnect(self) -> None:
+        for connection in filter(None, [self._upstream, self._downstream]):
+            connection.close()

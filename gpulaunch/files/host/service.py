@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
 from pathlib import Path
 
+from ...base.debug import ignoring
+from ...cluster.host.probe.network import addresses
 from .. import messages as f
 from . import cleaning, outputs, project
+from .direct import DirectConnection, Listener
 from .manifest import digest_of_file
 from .receiver import Receiver
 
@@ -17,6 +21,7 @@ class FileService:
 
     def __init__(self) -> None:
         self._receiver: Receiver | None = None
+        self._listener: Listener | None = None
 
     async def projects_directory(self, workdir: str | None) -> str:
         return str(project.projects_path(workdir))
@@ -36,16 +41,20 @@ class FileService:
         return await self._receiver.missing()
 
     async def missing_objects(self) -> f.MissingObjects | None:
+        self._stop_listening()
         return await self._transfer.missing()
 
-    async def listen_for_relay(self, keys: dict[str, bytes], ports: list[int]) -> f.RelayAddress:
-        return await self._transfer.listen(keys, ports)
+    async def listen(self, keys: dict[str, bytes], ports: list[int]) -> f.DirectAddress:
+        self._stop_listening()
+        listener = self._listener = Listener(keys, ports)
+        own = [each for each in addresses() if each["interface"] != "lo"]
+        return f.DirectAddress(addresses=own, port=listener.port, token=listener.token)
 
-    async def connect_relay(self, keys: dict[str, bytes], address: f.RelayAddress) -> bool:
-        return await self._transfer.connect(keys, address)
+    async def pass_on_to(self, keys: dict[str, bytes], address: f.DirectAddress) -> bool:
+        return await self._transfer.pass_on_to(keys, address)
 
-    async def receive_relayed(self) -> bool:
-        return await self._transfer.receive_relayed()
+    async def receive_directly(self) -> bool:
+        return await self._transfer.receive(self._connection)
 
     async def take_batch(self, batch: bytes) -> None:
         await self._transfer.take(batch)
@@ -59,6 +68,7 @@ class FileService:
         return report
 
     async def end_transfer(self) -> None:
+        self._stop_listening()
         if self._receiver:
             self._receiver.close()
         self._receiver = None
@@ -82,6 +92,13 @@ class FileService:
     def read_files(self, paths: list[str]) -> AsyncGenerator[bytes, None]:
         return outputs.read_files(paths)
 
+    async def send_directly(self, paths: list[str]) -> None:
+        with closing(self._connection) as connection, ignoring(ConnectionError):
+            async with aclosing(outputs.read_files(paths)) as batches:
+                async for batch in batches:
+                    await connection.send(batch)
+            await connection.send(b"")
+
     async def note_fetched(self, places: list[tuple[f.Place, int]]) -> None:
         for place, listed_at in places:
             await asyncio.to_thread(outputs.note_fetched, place, listed_at)
@@ -91,6 +108,16 @@ class FileService:
 
     async def remove_kept(self, request: f.CleanRequest, items: list[f.KeptItem]) -> list[str]:
         return await asyncio.to_thread(cleaning.remove_kept, request, items)
+
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._listener = None
+
+    @property
+    def _connection(self) -> DirectConnection:
+        assert self._listener and self._listener.connection, "nobody has connected"
+        return self._listener.connection
 
     @property
     def _transfer(self) -> Receiver:

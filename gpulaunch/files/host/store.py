@@ -24,6 +24,8 @@ _DURABLE = ".durable"
 """It holds the time before which all objects have been synced."""
 _CLOCK_TOLERANCE = 10**8
 _SYNCS_AT_ONCE = 32
+_WORTH_A_THREAD = 2**18
+_HASHING = ThreadPoolExecutor()
 
 
 class ChangedObjectError(RemoteError):
@@ -178,8 +180,7 @@ class ObjectWriter:
         file = self._file = self._file or self._begin(piece)
         if not file:
             return
-        file.write(piece.data)
-        self._hasher.update(piece.data)
+        self._write_and_hash(file, piece.data)
         if not piece.is_last:
             return
         self._file = None
@@ -192,6 +193,15 @@ class ObjectWriter:
                 os.unlink(file.name)  # To replace it would fail another start's link to it.
             else:
                 os.rename(file.name, self._store.path(piece.key))
+
+    def _write_and_hash(self, file: BinaryIO, data: memoryview) -> None:
+        if len(data) < _WORTH_A_THREAD:
+            self._hasher.update(data)
+            file.write(data)
+            return
+        hashing = _HASHING.submit(self._hasher.update, data)
+        file.write(data)
+        hashing.result()
 
     def _begin(self, piece: Piece) -> BinaryIO | None:
         """None if what comes before the piece is not here to go on with.

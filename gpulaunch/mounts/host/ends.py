@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import socket
 import ssl
 import sys
 from pathlib import Path
 from typing import Any
 
 from ...base import timeouts
-from ...base.debug import ignoring, send_debug_lines
+from ...base.debug import send_debug_lines
+from ...base.ports import listen
 from ...base.rpc import Peer, describe_os_error
 from ...base.tls import tls_context
 from ...cluster.calls import PARENT
@@ -25,7 +25,7 @@ from .server import Server
 async def run_server(spec: dict[str, Any], context: ChildContext, agent: Peer) -> None:
     """Reports its port and name. When it is closed, it waits up to the grace for its clients."""
     send_debug_lines(print)
-    listener = _listen(spec["ip"], spec["ports"])
+    listener = listen(spec["ip"], spec["ports"])
     tls = tls_context(Path(context["directory"]), ssl.PROTOCOL_TLS_SERVER)
     # A client must have given up before its locks go to others.
     patience = _patience(context) + timeouts.AGENT_SILENCE
@@ -70,11 +70,3 @@ async def run_client(spec: dict[str, Any], context: ChildContext, agent: Peer) -
 def _patience(context: ChildContext) -> float:
     """As long as an agent waits for the master, which first has to notice the silence."""
     return context["silence_timeout"] + timeouts.AGENT_SILENCE
-
-
-def _listen(ip: str, ports: list[int]) -> socket.socket:
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    for port in ports:
-        with ignoring(OSError):
-            return socket.create_server((ip, port), family=family, backlog=4096)
-    return socket.create_server((ip, 0), family=family, backlog=4096)
