@@ -6,6 +6,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -24,6 +25,7 @@ __all__ = [
     "bytes_sent",
     "client_variables",
     "lab",
+    "make_room",
     "memory_of",
     "peer",
     "timed",
@@ -70,6 +72,16 @@ def wait_for_ready(process: subprocess.Popen, output=None, sign="ready", timeout
     finally:
         watchdog.cancel()
     raise TimeoutError(f"never got ready: {process.args}")
+
+
+def make_room(mebibytes):
+    """Write and delete a file of that size, whose memory the next files then get.
+
+    A virtual machine gives free memory back, and to fetch it again takes longer than any copy.
+    """
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for _ in range(mebibytes):
+            file.write(bytes(2**20))
 
 
 def memory_of(processes):

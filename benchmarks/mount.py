@@ -5,9 +5,10 @@ through a relay that adds a delay to each round trip. All three use that relay a
 """
 
 import argparse
+import itertools
 import os
 
-from measuring import Samples, lab, peer, timed
+from measuring import Samples, lab, make_room, peer, timed
 
 from mount_helpers import PIPES, Export  # isort: skip
 
@@ -22,6 +23,7 @@ RELAYED_SSH = 2222
 class Comparison:
     def __init__(self, driver, arguments, samples):
         self.samples = samples
+        self.mebibytes = arguments.mebibytes
         self.server = driver.host("server", sshd_config="Subsystem sftp internal-sftp")
         self.client, self.relay = driver.hosts("client", "relay")
         self.contents = {
@@ -29,7 +31,7 @@ class Comparison:
             f"{arguments.files:,} files of 4 KiB": "small",
         }
         self.client.path("/tmp/large").mkdir()
-        self.client.path("/tmp/large/0").write_bytes(os.urandom(arguments.mebibytes * 2**20))
+        self.client.path("/tmp/large/0").write_bytes(os.urandom(2**20) * arguments.mebibytes)
         self.client.path("/tmp/small").mkdir()
         for number in range(arguments.files):
             self.client.path(f"/tmp/small/{number}").write_bytes(os.urandom(4096))
@@ -63,10 +65,29 @@ class Comparison:
             if delay:
                 relay.kill()
 
+    def checkpoint(self, mebibytes, rounds):
+        """Each writer saves its shard from memory in large pieces, as a rank does."""
+        with Export(self.server) as export:
+            point = export.mount(self.client)
+            ways = {
+                "`cat \\| ssh`": f"| ssh {self.server.address} 'cat > {export.directory}/'$n",
+                "The mount": f"> {point}/$n",
+            }
+            for _, writers, row in itertools.product(range(rounds), (1, 4), ways):
+                save = f"dd if=/dev/zero bs=64M count={mebibytes // 64 // writers} status=none"
+                script = f"for n in $(seq {writers}); do {save} {ways[row]} & done; wait"
+                make_room(mebibytes)
+                seconds = timed(self.client.run, "sh", "-c", script)
+                table = f"A checkpoint from {writers} processes (MB/s)"
+                self.samples.add(table, row, mebibytes * 2**20 / 1e6 / seconds)
+                self.server.run("sh", "-c", "rm ./*", cwd=export.directory)
+
     def _measure(self, link, row, copy, directory):
         for what, name in self.contents.items():
+            make_room(self.mebibytes)
             seconds = timed(self.client.run, *copy, f"/tmp/{name}", directory)
             self.samples.add(f"Write {what}, with {link} of delay (s)", row, seconds)
+            make_room(self.mebibytes)
             seconds = timed(self.client.run, *copy, f"{directory}/{name}", "/tmp/back")
             self.samples.add(f"Read {what}, with {link} of delay (s)", row, seconds)
             self.client.run("diff", "-r", f"/tmp/{name}", "/tmp/back")
@@ -77,13 +98,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mebibytes", type=int, default=256)
     parser.add_argument("--files", type=int, default=2000)
-    parser.add_argument("--delays", type=float, nargs="+", default=[0, 1], help="in ms")
+    parser.add_argument("--delays", type=float, nargs="*", default=[0, 1], help="in ms")
+    parser.add_argument("--checkpoint", type=int, default=0, help="its size in MiB")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with lab.Lab() as driver, Samples() as samples:
         comparison = Comparison(driver, arguments, samples)
         for delay in arguments.delays:
             comparison.run(delay, arguments.rounds)
+        if arguments.checkpoint:
+            comparison.checkpoint(arguments.checkpoint, arguments.rounds)
 
 
 if __name__ == "__main__":

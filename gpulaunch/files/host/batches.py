@@ -1,4 +1,4 @@
-"""Batches: about 2 MiB of files, or of a file, compressed together. All content travels so."""
+"""Batches: about a megabyte of files, or of a file, compressed together. All content travels so."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import NamedTuple
 
-_SIZE = 2 * 2**20
+_SIZE = 2**20
 _HEADER_PER_PIECE = 100
 _THREADS = max(1, min((os.cpu_count() or 1) // 2, 8))
 _PLAIN, _COMPRESSED = b"p", b"z"
@@ -51,7 +51,7 @@ async def pack(files: Iterable[Outgoing]) -> AsyncGenerator[Batch, None]:
     """
     plain = _plain_batches(files)
     ahead: deque[asyncio.Task[Batch]] = deque()
-    sent = 8 * _SIZE
+    sent = 16 * _SIZE
     seconds = sent / _BYTES_PER_SECOND[1] * 2
     try:
         while True:

@@ -13,6 +13,7 @@ import queue
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from struct import Struct
 from typing import Any, TypedDict
 
@@ -20,11 +21,17 @@ from ...base import timeouts
 from ...base.debug import logger
 from ...base.tls import clear_tls_errors
 from . import fuse
+from .polling import is_readable_soon
 
 PREFIX = Struct("<I4xQ")
-"""Before each request: the length of the whole, and its number on the channel."""
+"""Before each request: the length of the whole, and its number on the channel.
+
+After the request come the handles of the files that have been closed since the last one.
+"""
 CHANNELS = 8
 """For the kernel's requests. One more, with this number, has the heartbeats."""
+LARGE = 2**16
+"""A message of this size takes longer than its round trip."""
 _RETRY_INTERVAL = 0.1
 
 
@@ -51,20 +58,36 @@ def new_buffer() -> memoryview:
     return memoryview(mmap.mmap(-1, fuse.MOST_BYTES + 8192, mmap.MAP_PRIVATE))
 
 
-def receive(connection: ssl.SSLSocket, buffer: memoryview) -> memoryview:
+def send(connection: ssl.SSLSocket, message: bytes | memoryview) -> None:
+    if len(message) < LARGE:
+        connection.sendall(message)
+        return
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)  # Not a packet for each record.
+    connection.sendall(message)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+
+
+def receive(
+    connection: ssl.SSLSocket, buffer: memoryview, on_large: Callable[[], object] = bool
+) -> memoryview:
     """The next message, which begins with its length. The peer sends no other until it is asked."""
-    size = 0
-    length = fuse.U32.size
-    while size < length:
+    size = _read(connection, buffer, 0, fuse.U32.size)
+    (length,) = fuse.U32.unpack_from(buffer)
+    if length > len(buffer):
+        raise ConnectionAbortedError(f"a message of {length} bytes is too long")
+    if length >= LARGE:
+        on_large()
+    return buffer[: _read(connection, buffer, size, length)]
+
+
+def _read(connection: ssl.SSLSocket, buffer: memoryview, size: int, least: int) -> int:
+    """Add to the `size` bytes in the buffer until it has at least so many. Returns how many."""
+    while size < least:
         count = connection.read(len(buffer) - size, buffer[size:])
         if not count:
             raise ConnectionResetError("the connection was closed")
         size += count  # type: ignore[operator]
-        if size >= fuse.U32.size:
-            (length,) = fuse.U32.unpack_from(buffer)
-            if length > len(buffer):
-                raise ConnectionAbortedError(f"a message of {length} bytes is too long")
-    return buffer[:size]
+    return size
 
 
 def send_json(connection: ssl.SSLSocket, value: object) -> None:
@@ -112,10 +135,11 @@ class Channel:
         connection.settimeout(None)
         return connection
 
-    def call(self, message: memoryview) -> memoryview:
+    def call(self, message: memoryview, on_delay: Callable[[], object] | None = None) -> memoryview:
         """The reply, which lasts until the next call. `message` begins with room for `PREFIX`.
 
-        This outlasts any outage. It is for the client as a whole to give up.
+        This outlasts any outage. It is for the client as a whole to give up. A caller that gives
+        `on_delay` expects the reply at once, and is told if it takes longer.
         """
         self._number += 1
         PREFIX.pack_into(message, 0, len(message), self._number)
@@ -123,8 +147,10 @@ class Channel:
         while True:
             try:
                 connection = self._connection or self.connect(timeouts.MOUNT_CONNECTION)
-                connection.sendall(message)
-                return receive(connection, self._buffer)
+                send(connection, message)
+                if on_delay and not is_readable_soon(connection.fileno()):
+                    on_delay()
+                return receive(connection, self._buffer, on_delay or bool)
             except ssl.SSLCertVerificationError:
                 raise Lost("another cluster has its server's port") from None
             except ConnectionRefusedError:

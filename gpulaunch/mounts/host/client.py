@@ -15,15 +15,18 @@ import signal
 import ssl
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass
 
 from ...base import timeouts
 from ...base.debug import ignoring
 from . import channel, fuse
 from .channel import PREFIX, Channel, Channels, Greeting, Lost
+from .polling import is_readable_soon
+from .readers import Readers
 
 _TICK = 0.2
-_MOST_IDLE_THREADS = 2 * channel.CHANNELS
+_MOST_CLOSED = 64
 _LONGEST_LOCK_PAUSE = 0.02
 _CLOSING_TIME = 0.05
 """The kernel reports a file's last close afterwards, so a `flock` may outlast it by so long."""
@@ -73,19 +76,21 @@ class Client:
         self._waiting: dict[int, _Waiting] = {}
         self._lockers: dict[tuple[int, int], int] = {}
         """By node and owner, those who may have record locks: the handle of their first."""
-        self._idle_threads = 0
-        self._counting = threading.Lock()
+        self._closed: deque[bytes] = deque()
+        """The handles of closed files, which go to the server with the next request."""
+        self._readers = Readers(self._next_request, self._handle, self._fail)
         self._can_map_uncached = False
 
     def run(self, device: int) -> None:
         """Serve that descriptor of /dev/fuse until it is unmounted. Raises `Lost`."""
         self._device = device
-        self._add_thread()
+        self._readers.start()
         beating = threading.Thread(target=self._beat, daemon=True)
         beating.start()
         while not self._has_ended.wait(_TICK):
             if time.monotonic() - self._last_heard > self._patience:
                 raise Lost(f"its server was out of reach for {self._patience:g} s")
+            self._readers.relieve()  # It may be stuck in a connection.
             self._release_the_dying()
         if self._failure:
             raise self._failure
@@ -98,7 +103,7 @@ class Client:
     def _beat(self) -> None:
         try:
             while not self._has_ended.wait(timeouts.HEARTBEAT / 2):
-                self._heartbeats.ask(fuse.INIT)
+                self._heartbeats.ask(fuse.NOTHING)
                 self._last_heard = time.monotonic()
             self._heartbeats.ask(fuse.DESTROY)
         except Lost as error:
@@ -116,36 +121,20 @@ class Client:
                 waiting.is_interrupted = waiting.is_abandoned = True
                 self._tell_kernel(fuse.reply(unique, error=errno.EINTR))
 
-    # The threads that read from the kernel. One is always idle, whatever the others wait for.
+    # The kernel
 
-    def _add_thread(self) -> None:
-        self._idle_threads += 1
-        threading.Thread(target=self._work, daemon=True).start()
-
-    def _work(self) -> None:
-        buffer = channel.new_buffer()
-        try:
-            while size := self._read_request(buffer[PREFIX.size :]):
-                with self._counting:
-                    self._idle_threads -= 1
-                    if not self._idle_threads:
-                        self._add_thread()
-                self._handle(buffer[: PREFIX.size + size])
-                with self._counting:
-                    if self._idle_threads >= _MOST_IDLE_THREADS:
-                        return
-                    self._idle_threads += 1
-            self._has_ended.set()
-        except Exception as error:
-            self._fail(error)
-
-    def _read_request(self, buffer: memoryview) -> int:
-        """Its size, or 0 once the directory is unmounted."""
+    def _next_request(self, buffer: memoryview) -> int:
+        """Put it behind room for the prefix. Returns where it ends, or 0 once it is unmounted."""
+        is_coming = not self._waiting and is_readable_soon(self._device)
+        if self._closed and not is_coming:
+            buffer[PREFIX.size : _BODY] = fuse.request(fuse.NOTHING)
+            return _BODY
         while True:
             try:
-                return os.readv(self._device, [buffer])
+                return PREFIX.size + os.readv(self._device, [buffer[PREFIX.size :]])
             except OSError as error:
                 if error.errno == errno.ENODEV:
+                    self._has_ended.set()
                     return 0
                 if error.errno != errno.ENOENT:  # That request was withdrawn.
                     raise
@@ -159,23 +148,33 @@ class Client:
 
     # Requests
 
-    def _handle(self, message: memoryview) -> None:
-        _, opcode, unique, node, pid = fuse.IN_HEADER.unpack_from(message, PREFIX.size)
-        if self._handle_here(opcode, unique, node, message[_BODY:]):
+    def _handle(self, buffer: memoryview, size: int) -> None:
+        _, opcode, unique, node, pid = fuse.IN_HEADER.unpack_from(buffer, PREFIX.size)
+        if self._handle_here(opcode, unique, node, buffer[_BODY:size]):
             return
+        while self._closed:
+            buffer[size : size + fuse.U64.size] = self._closed.pop()
+            size += fuse.U64.size
+        message = buffer[:size]
+        is_lock = opcode in (fuse.SETLK, fuse.SETLKW)
+        is_quick = not (self._waiting or is_lock or size >= channel.LARGE)
         waiting = self._waiting[unique] = _Waiting(pid, time.monotonic())
+        if not is_quick:
+            self._readers.relieve()
         if opcode in (fuse.FLUSH, fuse.RELEASE):
             self._wait_for_abandoned(waiting.since)
-        if opcode in (fuse.SETLK, fuse.SETLKW):
+        if is_lock:
             self._lock(message, waiting)
-        else:
-            used = self._channels.take()
-            reply = used.call(message)
-            if opcode in (fuse.OPEN, fuse.CREATE) and len(reply) > fuse.OUT_HEADER.size:
-                self._choose_caching(message, reply)
+            del self._waiting[unique]
+            return
+        used = self._channels.take()
+        reply = used.call(message, self._readers.relieve if is_quick else None)
+        if opcode in (fuse.OPEN, fuse.CREATE) and len(reply) > fuse.OUT_HEADER.size:
+            self._choose_caching(message, reply)
+        self._waiting.pop(unique, None)
+        if opcode != fuse.NOTHING:
             self._tell_kernel(reply)
-            self._channels.give_back(used)
-        del self._waiting[unique]
+        self._channels.give_back(used)
 
     def _wait_for_abandoned(self, before: float) -> None:
         """A killed process's last write must not arrive after its locks have gone to others."""
@@ -189,12 +188,15 @@ class Client:
             if self._lockers.pop((node, owner), None):
                 return False
             self._tell_kernel(fuse.reply(unique))
-        elif opcode == fuse.RELEASE:
+        elif opcode in (fuse.RELEASE, fuse.RELEASEDIR):
             (handle,) = fuse.U64.unpack_from(body)
             for key, first in list(self._lockers.items()):
                 if first == handle:
                     self._lockers.pop(key, None)
-            return False
+            if self._waiting or len(self._closed) == _MOST_CLOSED:
+                return False
+            self._closed.append(fuse.U64.pack(handle))
+            self._tell_kernel(fuse.reply(unique))
         elif opcode == fuse.IOCTL:
             self._tell_kernel(fuse.reply(unique, error=errno.ENOTTY))
         elif opcode == fuse.INTERRUPT:

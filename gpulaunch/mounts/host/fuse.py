@@ -11,6 +11,7 @@ MOST_BYTES = 2**20
 """In one read or write. This is also the kernel's default limit."""
 
 # Requests
+NOTHING = 0  # Our own. The server answers that it does not know it.
 LOOKUP = 1
 FORGET = 2
 GETATTR = 3

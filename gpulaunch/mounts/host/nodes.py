@@ -103,6 +103,18 @@ class Nodes:
             raise error(errno.ESTALE)
         return node, held
 
+    def look_up(
+        self, parent: Node, directory: Descriptor, name: bytes
+    ) -> tuple[Node, os.stat_result]:
+        """The node of what has that name now."""
+        found = os.lstat(name, dir_fd=directory.fd)
+        node = self._by_identity.get(_identity(found))
+        held = node.held() if node else None
+        if node and held and node.parent is parent and node.name == name:
+            self._pin(node, held)
+            return node, found
+        return self.enter(parent, name, directory.open_path(name))
+
     def enter(self, parent: Node, name: bytes, held: Descriptor) -> tuple[Node, os.stat_result]:
         """The node of what was just found or made under that name."""
         found = os.fstat(held.fd)

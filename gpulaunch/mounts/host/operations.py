@@ -17,6 +17,7 @@ from .open_files import OpenFiles
 _PASSED_FLAGS = os.O_ACCMODE | os.O_TRUNC | os.O_EXCL
 """The kernel sees to O_SYNC by itself, and each write says whether it appends."""
 _NANOSECONDS = 10**9
+_SMALL_FILE = 2**16
 
 
 class Operations:
@@ -61,12 +62,14 @@ class Operations:
         }
 
     def answer(self, request: memoryview) -> bytes:
-        _, opcode, unique, node, _ = fuse.IN_HEADER.unpack_from(request)
+        length, opcode, unique, node, _ = fuse.IN_HEADER.unpack_from(request)
+        for closed in range(length, len(request), fuse.U64.size):
+            self._files.release(node, request[closed:])
         handler = self._handlers.get(opcode)
         if not handler:  # The kernel asks only once, and then does without.
             return fuse.reply(unique, error=errno.ENOSYS)
         try:
-            return fuse.reply(unique, handler(node, request[fuse.IN_HEADER.size :]))
+            return fuse.reply(unique, handler(node, request[fuse.IN_HEADER.size : length]))
         except OSError as failure:
             return fuse.reply(unique, error=failure.errno or errno.EIO)
         except Exception:  # Without an answer, the client would ask again for ever.
@@ -213,7 +216,7 @@ class Operations:
     # Replies
 
     def _entry(self, parent: Node, directory: Descriptor, name: bytes) -> bytes:
-        return self._describe(*self._nodes.enter(parent, name, directory.open_path(name)))
+        return self._describe(*self._nodes.look_up(parent, directory, name))
 
     def _describe(self, node: Node, found: os.stat_result) -> bytes:
         return fuse.ENTRY_OUT.pack(node.id) + self._attributes(found)
@@ -229,7 +232,8 @@ class Operations:
             _swap(found.st_uid, self._uids),
             _swap(found.st_gid, self._gids),
             0,  # No device can be opened here.
-            fuse.MOST_BYTES,  # Programs size their buffers by this, and each one is a round trip.
+            # Programs size their buffers by this. The kernel pins all of one for each read.
+            _SMALL_FILE if 0 < found.st_size < _SMALL_FILE else fuse.MOST_BYTES,
         )
 
 

@@ -17,6 +17,7 @@ from . import channel, fuse
 from .channel import Greeting
 from .nodes import Nodes
 from .operations import Operations
+from .polling import is_readable_soon
 
 _TICK = 0.1
 
@@ -81,6 +82,7 @@ class Server:
         self._patience = patience
         self._project = project
         self._sessions: dict[str, _Session] = {}
+        self._last_served: ssl.SSLSocket | None = None
         self._closes_at = math.inf
         self._changed = threading.Event()
 
@@ -131,11 +133,17 @@ class Server:
         session = self._find_session(greeting)
         channel.send_json(connection, bool(session))
         connection.settimeout(None)
+        is_alone = False
         while session:
-            reply = session.answer(greeting["channel"], channel.receive(connection, buffer))
+            if is_alone:  # Otherwise it would take the GIL from threads that have work.
+                is_readable_soon(connection.fileno())
+            message = channel.receive(connection, buffer)
+            is_alone = self._last_served is connection
+            self._last_served = connection
+            reply = session.answer(greeting["channel"], message)
             if reply is None:
                 return
-            connection.sendall(reply)
+            channel.send(connection, reply)
 
     def _find_session(self, greeting: Greeting) -> _Session | None:
         if greeting["export"] != self.export:
