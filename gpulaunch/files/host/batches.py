@@ -12,7 +12,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import NamedTuple
 
-_SIZE = 2**20
+SIZE = 2**20
+LARGE_SIZE = 4 * SIZE
+"""For a direct connection, which is faster with fewer batches."""
 _HEADER_PER_PIECE = 100
 _THREADS = max(1, min((os.cpu_count() or 1) // 2, 8))
 _PLAIN, _COMPRESSED = b"p", b"z"
@@ -43,15 +45,15 @@ class Batch(NamedTuple):
     content_size: int
 
 
-async def pack(files: Iterable[Outgoing]) -> AsyncGenerator[Batch, None]:
+async def pack(files: Iterable[Outgoing], size: int = SIZE) -> AsyncGenerator[Batch, None]:
     """Read and compress in threads, a few batches ahead. Raises OSError.
 
     It compresses only as hard as the link leaves time for. A link counts as slow until it has
     shown otherwise.
     """
-    plain = _plain_batches(files)
+    plain = _plain_batches(files, size)
     ahead: deque[asyncio.Task[Batch]] = deque()
-    sent = 16 * _SIZE
+    sent = 16 * SIZE
     seconds = sent / _BYTES_PER_SECOND[1] * 2
     try:
         while True:
@@ -59,9 +61,7 @@ async def pack(files: Iterable[Outgoing]) -> AsyncGenerator[Batch, None]:
                 k for k, rate in _BYTES_PER_SECOND.items() if rate * _THREADS > sent / seconds
             )
             level = next(levels, 0)
-            while len(ahead) < 2 * _THREADS and (
-                batch := await asyncio.to_thread(next, plain, None)
-            ):
+            while len(ahead) <= _THREADS and (batch := await asyncio.to_thread(next, plain, None)):
                 ahead.append(asyncio.create_task(asyncio.to_thread(_compress, batch, level)))
             if not ahead:
                 return
@@ -79,7 +79,7 @@ def decompress(batch: bytes) -> bytes:
     """The same batch, plain. Several threads may do this ahead of the one that unpacks."""
     if not batch.startswith(_COMPRESSED):
         return batch
-    return zlib.decompressobj().decompress(memoryview(batch)[1:], 4 * _SIZE)
+    return zlib.decompressobj().decompress(memoryview(batch)[1:], 4 * LARGE_SIZE)
 
 
 def unpack(batch: bytes) -> Iterator[Piece]:
@@ -90,10 +90,10 @@ def unpack(batch: bytes) -> Iterator[Piece]:
         position += size
 
 
-def _plain_batches(files: Iterable[Outgoing]) -> Iterator[Batch]:
+def _plain_batches(files: Iterable[Outgoing], size: int) -> Iterator[Batch]:
     header: list[tuple[str, int, bool, int]] = []
     chunks: list[bytes] = []
-    room = _SIZE
+    room = size
 
     def finish() -> Batch:
         data = b"".join([_PLAIN, json.dumps(header).encode(), b"\n", *chunks])
@@ -116,7 +116,7 @@ def _plain_batches(files: Iterable[Outgoing]) -> Iterator[Batch]:
                 room -= len(chunk) + _HEADER_PER_PIECE
                 if room <= 0:
                     yield finish()
-                    room = _SIZE
+                    room = size
     if header:
         yield finish()
 

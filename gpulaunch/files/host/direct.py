@@ -15,21 +15,19 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from struct import Struct
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ...base import timeouts
 from ...base.debug import ignoring
 from ...base.ports import listen
 from ...base.run_id import CA, KEY
-from ...base.tls import tls_context_of
+from ...base.tls import TlsSocket, tls_context_of
 from ...base.waiting import background, first
 from ..messages import DirectAddress
 
 T = TypeVar("T")
 
 _LENGTH = Struct("!I")
-_SLICE = 2**18
-"""Each of these has the time limit to itself, so a slow link does not count as a broken one."""
 _ACCEPTED = b"accepted"
 
 
@@ -40,16 +38,18 @@ class DirectConnection:
         self.is_open = True
         plain.settimeout(timeouts.TRANSFER_STALL)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        is_server = tls.protocol == ssl.PROTOCOL_TLS_SERVER
-        self._socket = tls.wrap_socket(plain, is_server, do_handshake_on_connect=False)
+        self._socket = TlsSocket(plain, tls)
         self._thread = ThreadPoolExecutor(1)
         self._sending: Future[None] | None = None
+
+    async def shake_hands(self) -> None:
+        await self._finish(self._begin(self._socket.shake_hands))
 
     async def send(self, batch: bytes) -> None:
         """This waits only for the batch before it, unless it is the empty one that comes last."""
         if self._sending:
             await self._finish(self._sending)
-        self._sending = self._begin(self._write, batch)
+        self._sending = self._begin(self._socket.send, _LENGTH.pack(len(batch)), batch)
         if not batch:
             await self._finish(self._sending)
 
@@ -71,9 +71,9 @@ class DirectConnection:
         if not self.is_open:
             return
         self.is_open = False
-        with ignoring(OSError):  # This wakes the thread. TLS's own method would disturb it.
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
-        self._thread.submit(self._socket.close)
+        with ignoring(OSError):  # This wakes the thread.
+            self._socket.plain.shutdown(socket.SHUT_RDWR)
+        self._thread.submit(self._socket.plain.close)
         self._thread.shutdown(wait=False)
 
     def _begin(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -88,24 +88,14 @@ class DirectConnection:
             self.close()
             raise ConnectionError(f"the direct connection has broken: {error}") from None
 
-    def _write(self, batch: bytes) -> None:
-        self._socket.sendall(_LENGTH.pack(len(batch)))
-        for start in range(0, len(batch), _SLICE):
-            self._socket.sendall(memoryview(batch)[start : start + _SLICE])
-
     def _read(self) -> bytes:
         (length,) = _LENGTH.unpack(self._read_exactly(_LENGTH.size))
         return self._read_exactly(length)
 
     def _read_exactly(self, size: int) -> bytes:
-        pieces = []
-        while size:
-            piece = self._socket.read(min(size, 2**14))  # TLS gives one record at a time.
-            if not piece:
-                raise ConnectionResetError("the connection was closed")
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+        data = bytearray(size)
+        self._socket.receive(memoryview(data), size)
+        return cast(bytes, data)  # Nobody changes it, and a copy would take time.
 
 
 class Listener:
@@ -137,6 +127,7 @@ class Listener:
         with ignoring(OSError), ExitStack() as unless_admitted:
             connection = DirectConnection(plain, self._tls)
             unless_admitted.callback(connection.close)
+            await connection.shake_hands()
             if await connection.receive() == self.token.encode() and not self.connection:
                 unless_admitted.pop_all()
                 self.connection = connection
@@ -159,6 +150,7 @@ async def connect(
             await asyncio.get_running_loop().sock_connect(plain, (ip, address["port"]))
             connection = DirectConnection(plain, tls)
             unless_chosen.callback(connection.close)
+            await connection.shake_hands()
             await connection.send(address["token"].encode())
             if await connection.receive() == _ACCEPTED:
                 unless_chosen.pop_all()

@@ -7,21 +7,24 @@ answer, so a request is applied once however often it arrives.
 
 from __future__ import annotations
 
+import errno
 import json
 import mmap
 import queue
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from struct import Struct
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from ...base import timeouts
 from ...base.debug import logger
-from ...base.tls import clear_tls_errors
+from ...base.tls import TlsSocket
 from . import fuse
 from .polling import is_readable_soon
+
+T = TypeVar("T")
 
 PREFIX = Struct("<I4xQ")
 """Before each request: the length of the whole, and its number on the channel.
@@ -29,7 +32,10 @@ PREFIX = Struct("<I4xQ")
 After the request come the handles of the files that have been closed since the last one.
 """
 CHANNELS = 8
-"""For the kernel's requests. One more, with this number, has the heartbeats."""
+"""For the kernel's requests. The next one has the heartbeats."""
+BULK_CHANNELS = range(CHANNELS + 1, CHANNELS + 5)
+SAME_AGAIN = fuse.reply(0, error=errno.EALREADY)
+"""Stands for a large reply that is the same as the channel's last."""
 LARGE = 2**16
 """A message of this size takes longer than its round trip."""
 _RETRY_INTERVAL = 0.1
@@ -58,44 +64,27 @@ def new_buffer() -> memoryview:
     return memoryview(mmap.mmap(-1, fuse.MOST_BYTES + 8192, mmap.MAP_PRIVATE))
 
 
-def send(connection: ssl.SSLSocket, message: bytes | memoryview) -> None:
-    if len(message) < LARGE:
-        connection.sendall(message)
-        return
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)  # Not a packet for each record.
-    connection.sendall(message)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
-
-
 def receive(
-    connection: ssl.SSLSocket, buffer: memoryview, on_large: Callable[[], object] = bool
+    connection: TlsSocket, buffer: memoryview, on_large: Callable[[], object] = bool
 ) -> memoryview:
     """The next message, which begins with its length. The peer sends no other until it is asked."""
-    size = _read(connection, buffer, 0, fuse.U32.size)
+    size = connection.receive(buffer, fuse.U32.size)
     (length,) = fuse.U32.unpack_from(buffer)
     if length > len(buffer):
         raise ConnectionAbortedError(f"a message of {length} bytes is too long")
     if length >= LARGE:
         on_large()
-    return buffer[: _read(connection, buffer, size, length)]
+    if size < length:
+        connection.receive(buffer[size:], length - size)
+    return buffer[:length]
 
 
-def _read(connection: ssl.SSLSocket, buffer: memoryview, size: int, least: int) -> int:
-    """Add to the `size` bytes in the buffer until it has at least so many. Returns how many."""
-    while size < least:
-        count = connection.read(len(buffer) - size, buffer[size:])
-        if not count:
-            raise ConnectionResetError("the connection was closed")
-        size += count  # type: ignore[operator]
-    return size
-
-
-def send_json(connection: ssl.SSLSocket, value: object) -> None:
+def send_json(connection: TlsSocket, value: object) -> None:
     text = json.dumps(value).encode()
-    connection.sendall(fuse.U32.pack(fuse.U32.size + len(text)) + text)
+    connection.send(fuse.U32.pack(fuse.U32.size + len(text)) + text)
 
 
-def receive_json(connection: ssl.SSLSocket, buffer: memoryview) -> Any:
+def receive_json(connection: TlsSocket, buffer: memoryview) -> Any:
     return json.loads(bytes(receive(connection, buffer)[fuse.U32.size :]))
 
 
@@ -119,38 +108,66 @@ class Channel:
         self._address = address
         self._tls = tls
         self._greeting = greeting
-        self._connection: ssl.SSLSocket | None = None
+        self._connection: TlsSocket | None = None
         self._number = 0
         self._buffer = new_buffer()
 
-    def connect(self, timeout: float) -> ssl.SSLSocket:
-        with socket.create_connection(self._address, timeout) as plain:
-            tune(plain)
-            plain.settimeout(timeouts.CALL)
-            connection = self._connection = self._tls.wrap_socket(plain)
+    def connect(self, timeout: float) -> TlsSocket:
+        plain = socket.create_connection(self._address, timeout)
+        connection = self._connection = TlsSocket(plain, self._tls)
+        tune(plain)
+        plain.settimeout(timeouts.CALL)
+        connection.shake_hands()
         send_json(connection, self._greeting)
         if not receive_json(connection, self._buffer):
             raise Lost("its server no longer knows it")
         self._greeting["is_new"] = False
-        connection.settimeout(None)
+        plain.settimeout(None)
         return connection
 
     def call(self, message: memoryview, on_delay: Callable[[], object] | None = None) -> memoryview:
         """The reply, which lasts until the next call. `message` begins with room for `PREFIX`.
 
-        This outlasts any outage. It is for the client as a whole to give up. A caller that gives
-        `on_delay` expects the reply at once, and is told if it takes longer.
+        A caller that gives `on_delay` expects the reply at once, and is told if it takes longer.
         """
+
+        def exchange(connection: TlsSocket) -> memoryview:
+            connection.send(message)
+            if on_delay and not is_readable_soon(connection.plain.fileno()):
+                on_delay()
+            return receive(connection, self._buffer, on_delay or bool)
+
         self._number += 1
         PREFIX.pack_into(message, 0, len(message), self._number)
+        return self._insist(exchange)
+
+    def call_if(
+        self, request: bytes, data: memoryview, condition: Callable[[], bool]
+    ) -> memoryview | None:
+        """As `call`. The last byte waits for the condition, and so the server cannot begin."""
+
+        def exchange(connection: TlsSocket) -> memoryview | None:
+            connection.send(prefix, request, data[:-1])
+            if not condition():
+                self._disconnect()
+                return None
+            connection.send(data[-1:])
+            return receive(connection, self._buffer)
+
+        self._number += 1
+        prefix = PREFIX.pack(PREFIX.size + len(request) + len(data), self._number)
+        return self._insist(exchange)
+
+    def ask(self, request: bytes) -> memoryview:
+        """As `call`, for a request of the client's own."""
+        return self.call(memoryview(bytearray(PREFIX.size) + request))
+
+    def _insist(self, exchange: Callable[[TlsSocket], T]) -> T:
+        """This outlasts any outage. It is for the client as a whole to give up."""
         was_silent = False
         while True:
             try:
-                connection = self._connection or self.connect(timeouts.MOUNT_CONNECTION)
-                send(connection, message)
-                if on_delay and not is_readable_soon(connection.fileno()):
-                    on_delay()
-                return receive(connection, self._buffer, on_delay or bool)
+                return exchange(self._connection or self.connect(timeouts.MOUNT_CONNECTION))
             except ssl.SSLCertVerificationError:
                 raise Lost("another cluster has its server's port") from None
             except ConnectionRefusedError:
@@ -162,25 +179,20 @@ class Channel:
             self._disconnect()
             time.sleep(_RETRY_INTERVAL)
 
-    def ask(self, opcode: int) -> None:
-        """Make a request of the client's own, which has no arguments and no result."""
-        self.call(memoryview(bytearray(PREFIX.size) + fuse.request(opcode)))
-
     def _disconnect(self) -> None:
         if self._connection:
-            self._connection.close()
+            self._connection.plain.close()
             self._connection = None
-        clear_tls_errors()
 
 
 class Channels:
     """Those for the kernel's requests. The last one used is next, so few ever connect."""
 
-    def __init__(self, address: tuple[str, int], tls: ssl.SSLContext, greeting: Greeting) -> None:
+    def __init__(self, channels: Iterable[Channel]) -> None:
         self._free: list[Channel] = []
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()  # A semaphore, but in C.
-        for number in range(CHANNELS):
-            self.give_back(Channel(address, tls, {**greeting, "is_new": False, "channel": number}))
+        for each in channels:
+            self.give_back(each)
 
     def take(self) -> Channel:
         self._permits.get()

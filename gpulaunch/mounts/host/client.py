@@ -15,12 +15,12 @@ import signal
 import ssl
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass
 
 from ...base import timeouts
 from ...base.debug import ignoring
 from . import channel, fuse
+from .bulk import Bulk, is_bulk
 from .channel import PREFIX, Channel, Channels, Greeting, Lost
 from .polling import is_readable_soon
 from .readers import Readers
@@ -66,9 +66,14 @@ class Client:
             gid=os.getegid(),
             project=project,
         )
+
+        def new_channel(number: int) -> Channel:
+            return Channel(address, tls, {**greeting, "is_new": False, "channel": number})
+
         self._heartbeats = Channel(address, tls, greeting.copy())
         self._heartbeats.connect(timeouts.PORT_PROBE)
-        self._channels = Channels(address, tls, greeting)
+        self._channels = Channels(map(new_channel, range(channel.CHANNELS)))
+        self._bulk = Bulk(list(map(new_channel, channel.BULK_CHANNELS)), self._tell_kernel)
         self._patience = patience
         self._last_heard = time.monotonic()
         self._failure: Exception | None = None
@@ -76,8 +81,9 @@ class Client:
         self._waiting: dict[int, _Waiting] = {}
         self._lockers: dict[tuple[int, int], int] = {}
         """By node and owner, those who may have record locks: the handle of their first."""
-        self._closed: deque[bytes] = deque()
+        self._closed: list[bytes] = []
         """The handles of closed files, which go to the server with the next request."""
+        self._closing = threading.Lock()
         self._readers = Readers(self._next_request, self._handle, self._fail)
         self._can_map_uncached = False
 
@@ -103,9 +109,9 @@ class Client:
     def _beat(self) -> None:
         try:
             while not self._has_ended.wait(timeouts.HEARTBEAT / 2):
-                self._heartbeats.ask(fuse.NOTHING)
+                self._heartbeats.ask(fuse.request(fuse.NOTHING))
                 self._last_heard = time.monotonic()
-            self._heartbeats.ask(fuse.DESTROY)
+            self._heartbeats.ask(fuse.request(fuse.DESTROY))
         except Lost as error:
             self._fail(error)
 
@@ -152,26 +158,38 @@ class Client:
         _, opcode, unique, node, pid = fuse.IN_HEADER.unpack_from(buffer, PREFIX.size)
         if self._handle_here(opcode, unique, node, buffer[_BODY:size]):
             return
-        while self._closed:
-            buffer[size : size + fuse.U64.size] = self._closed.pop()
-            size += fuse.U64.size
-        message = buffer[:size]
-        is_lock = opcode in (fuse.SETLK, fuse.SETLKW)
-        is_quick = not (self._waiting or is_lock or size >= channel.LARGE)
+        is_alone = not self._waiting
         waiting = self._waiting[unique] = _Waiting(pid, time.monotonic())
+        is_in_bulk = is_alone and is_bulk(buffer[PREFIX.size :])
+        is_lock = opcode in (fuse.SETLK, fuse.SETLKW)
+        is_quick = is_alone and size < channel.LARGE and not (is_in_bulk or is_lock)
+        message = buffer[:size] if is_in_bulk else self._with_closed(buffer, size)
         if not is_quick:
             self._readers.relieve()
         if opcode in (fuse.FLUSH, fuse.RELEASE):
             self._wait_for_abandoned(waiting.since)
-        if is_lock:
+        if is_in_bulk:
+            self._bulk.answer(message[PREFIX.size :])
+        elif is_lock:
             self._lock(message, waiting)
-            del self._waiting[unique]
-            return
+        else:
+            self._pass_on(opcode, message, is_quick)
+        self._waiting.pop(unique, None)
+
+    def _with_closed(self, buffer: memoryview, size: int) -> memoryview:
+        """The message that ends there, with the closed files' handles after it."""
+        with self._closing:
+            handles = b"".join(self._closed)
+            self._closed.clear()
+        buffer[size : size + len(handles)] = handles
+        size += len(handles)
+        return buffer[:size]
+
+    def _pass_on(self, opcode: int, message: memoryview, is_quick: bool) -> None:
         used = self._channels.take()
         reply = used.call(message, self._readers.relieve if is_quick else None)
         if opcode in (fuse.OPEN, fuse.CREATE) and len(reply) > fuse.OUT_HEADER.size:
             self._choose_caching(message, reply)
-        self._waiting.pop(unique, None)
         if opcode != fuse.NOTHING:
             self._tell_kernel(reply)
         self._channels.give_back(used)
@@ -195,7 +213,8 @@ class Client:
                     self._lockers.pop(key, None)
             if self._waiting or len(self._closed) == _MOST_CLOSED:
                 return False
-            self._closed.append(fuse.U64.pack(handle))
+            with self._closing:
+                self._closed.append(fuse.U64.pack(handle))
             self._tell_kernel(fuse.reply(unique))
         elif opcode == fuse.IOCTL:
             self._tell_kernel(fuse.reply(unique, error=errno.ENOTTY))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from ...base import timeouts
 from ...base.debug import ignoring, logger
+from ...base.tls import TlsSocket
 from . import channel, fuse
 from .channel import Greeting
 from .nodes import Nodes
@@ -38,7 +39,7 @@ class _Session:
         self.last_heard = time.monotonic()
         self.has_ended = False
         self._operations = operations
-        self._last = [_LastAnswer() for _ in range(channel.CHANNELS + 1)]
+        self._last = [_LastAnswer() for _ in range(channel.BULK_CHANNELS.stop)]
 
     def answer(self, channel_number: int, message: memoryview) -> bytes | None:
         """None for what an earlier connection delivers late, and once the session has ended."""
@@ -50,7 +51,9 @@ class _Session:
                 return None
             self.last_heard = time.monotonic()
             if number > last.number:
-                last.reply = self._operations.answer(request)
+                reply = self._operations.answer(request)
+                is_same = len(reply) >= channel.LARGE and reply == last.reply
+                last.reply = channel.SAME_AGAIN if is_same else reply
                 last.number = number
             if fuse.IN_HEADER.unpack_from(request)[1] == fuse.DESTROY:
                 self.end()
@@ -82,7 +85,7 @@ class Server:
         self._patience = patience
         self._project = project
         self._sessions: dict[str, _Session] = {}
-        self._last_served: ssl.SSLSocket | None = None
+        self._last_served: TlsSocket | None = None
         self._closes_at = math.inf
         self._changed = threading.Event()
 
@@ -124,26 +127,27 @@ class Server:
         with ignoring(OSError), plain:
             channel.tune(plain)
             plain.settimeout(timeouts.CALL)
-            with self._tls.wrap_socket(plain, server_side=True) as connection:
-                self._answer_all(connection)
+            connection = TlsSocket(plain, self._tls)
+            connection.shake_hands()
+            self._answer_all(connection)
 
-    def _answer_all(self, connection: ssl.SSLSocket) -> None:
+    def _answer_all(self, connection: TlsSocket) -> None:
         buffer = channel.new_buffer()
         greeting: Greeting = channel.receive_json(connection, buffer)
         session = self._find_session(greeting)
         channel.send_json(connection, bool(session))
-        connection.settimeout(None)
+        connection.plain.settimeout(None)
         is_alone = False
         while session:
             if is_alone:  # Otherwise it would take the GIL from threads that have work.
-                is_readable_soon(connection.fileno())
+                is_readable_soon(connection.plain.fileno())
             message = channel.receive(connection, buffer)
             is_alone = self._last_served is connection
             self._last_served = connection
             reply = session.answer(greeting["channel"], message)
             if reply is None:
                 return
-            channel.send(connection, reply)
+            connection.send(reply)
 
     def _find_session(self, greeting: Greeting) -> _Session | None:
         if greeting["export"] != self.export:
