@@ -44,8 +44,8 @@ _WORTH_A_CONNECTION = 64 * 2**20
 """Bytes for one host. For fewer, SSH is done before a firewall has shown itself."""
 _BATCHES_UNDER_WAY = 8
 _CHAINS_AT_ONCE = 2
-_ANSWERS_AT_ONCE = 8
-"""Each may name 25,000 objects."""
+_NAMES_AT_ONCE = 200_000
+"""In the answers of all hosts that are being asked what they lack."""
 _MOST_BROKEN_ROUNDS = 2
 
 
@@ -166,7 +166,7 @@ class Transfer:
         return self._failures
 
     async def _ask(self, labels: list[str], new_id: str | None = None) -> None:
-        turn = asyncio.Semaphore(_ANSWERS_AT_ONCE)
+        turn = asyncio.Semaphore(max(2, _NAMES_AT_ONCE // (self.manifest.files + 1)))
         distinct: list[MissingObjects | None] = []
 
         async def ask(label: str) -> None:

@@ -21,6 +21,9 @@ _PLAIN, _COMPRESSED = b"p", b"z"
 """A batch's first byte."""
 _BYTES_PER_SECOND = {6: 25e6, 1: 60e6}
 """About what one core compresses at these levels of zlib."""
+_FAST = 150e6
+"""From these bytes a second on, the hosts would spend longer decompressing than it saves."""
+_REMEMBERED = 16 * SIZE
 _SAMPLE_STRIDE = 61
 
 
@@ -45,31 +48,41 @@ class Batch(NamedTuple):
     content_size: int
 
 
-async def pack(files: Iterable[Outgoing], size: int = SIZE) -> AsyncGenerator[Batch, None]:
-    """Read and compress in threads, a few batches ahead. Raises OSError.
+class _Link:
+    """How fast a link has been of late. It counts as slow until it has shown otherwise."""
 
-    It compresses only as hard as the link leaves time for. A link counts as slow until it has
-    shown otherwise.
-    """
+    def __init__(self) -> None:
+        self._bytes = float(_REMEMBERED)
+        self._seconds = 2 * _REMEMBERED / _BYTES_PER_SECOND[1]
+
+    @property
+    def level(self) -> int:
+        """The hardest compression that it leaves time for."""
+        speed = self._bytes / self._seconds
+        levels = (level for level, rate in _BYTES_PER_SECOND.items() if rate * _THREADS > speed)
+        return next(levels, 0) if speed < _FAST else 0
+
+    def note(self, size: int, seconds: float) -> None:
+        kept = _REMEMBERED / (_REMEMBERED + size)
+        self._bytes = (self._bytes + size) * kept
+        self._seconds = (self._seconds + seconds) * kept
+
+
+async def pack(files: Iterable[Outgoing], size: int = SIZE) -> AsyncGenerator[Batch, None]:
+    """Read and compress in threads, a few batches ahead. Raises OSError."""
     plain = _plain_batches(files, size)
     ahead: deque[asyncio.Task[Batch]] = deque()
-    sent = 16 * SIZE
-    seconds = sent / _BYTES_PER_SECOND[1] * 2
+    link = _Link()
     try:
         while True:
-            levels = (
-                k for k, rate in _BYTES_PER_SECOND.items() if rate * _THREADS > sent / seconds
-            )
-            level = next(levels, 0)
             while len(ahead) <= _THREADS and (batch := await asyncio.to_thread(next, plain, None)):
-                ahead.append(asyncio.create_task(asyncio.to_thread(_compress, batch, level)))
+                ahead.append(asyncio.create_task(asyncio.to_thread(_compress, batch, link.level)))
             if not ahead:
                 return
             ready = await ahead.popleft()
             begun = time.monotonic()
             yield ready
-            seconds += time.monotonic() - begun
-            sent += len(ready.data)
+            link.note(len(ready.data), time.monotonic() - begun)
     finally:
         for each in ahead:
             each.cancel()
@@ -102,7 +115,7 @@ def _plain_batches(files: Iterable[Outgoing], size: int) -> Iterator[Batch]:
         return batch
 
     for key, source, offset in files:
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else io.FileIO(source) as file:
             left = file.seek(0, os.SEEK_END) - offset  # A file that grows must end somewhere.
             file.seek(offset)
             is_last = False

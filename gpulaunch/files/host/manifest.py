@@ -43,7 +43,7 @@ def decode_part(part: bytes) -> list[Entry]:
     return [Entry(*fields) for fields in json.loads(part)]
 
 
-def digest_of(content: bytes) -> str:
+def digest_of(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
 
 

@@ -21,7 +21,7 @@ from .store import ChangedObjectError, ObjectStore, ObjectWriter
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _BATCHES_UNDER_WAY = 4
-_MOST_NAMED = 25_000
+_MOST_NAMED = 100_000
 """Objects in one answer. More take more rounds, so that the controller's memory stays bounded."""
 
 

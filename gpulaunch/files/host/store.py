@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import time
@@ -16,7 +17,7 @@ from ...base.locks import IN_USE, lock
 from ...base.rpc import RemoteError
 from .batches import Batch, Outgoing, Piece, pack, unpack
 from .disk import is_within
-from .manifest import Entry, ManifestRoot, decode_part
+from .manifest import Entry, ManifestRoot, decode_part, digest_of
 
 _PARTIAL = ".partial"
 _CHUNK = 2**20
@@ -161,12 +162,17 @@ class ObjectWriter:
     def __init__(self, store: ObjectStore, wanted: Mapping[str, int]) -> None:
         self._store = store
         self._wanted = wanted
+        self._draft = store.path(f"draft.{os.urandom(4).hex()}")
         self._file: BinaryIO | None = None
         self._hasher = hashlib.sha256()
 
     def write(self, batch: bytes) -> None:
         for piece in unpack(batch):
-            if piece.key in self._wanted:
+            if piece.key not in self._wanted:
+                continue
+            if piece.is_last and not piece.offset:
+                self._write_whole(piece)
+            else:
                 self._write(piece)
 
     def close(self) -> None:
@@ -175,6 +181,20 @@ class ObjectWriter:
             with ignoring(OSError):
                 self._file.close()
         self._file = None
+
+    def _write_whole(self, piece: Piece) -> None:
+        """Most objects are small, and have no use for a file that can be resumed."""
+        if digest_of(piece.data) != piece.key:
+            raise ChangedObjectError(piece.key)
+        with open(self._draft, "wb", io.DEFAULT_BUFFER_SIZE) as file:
+            file.write(piece.data)
+        self._give_name(self._draft, piece.key, len(piece.data))
+
+    def _give_name(self, draft: str, digest: str, size: int) -> None:
+        if self._store.has(digest, size):
+            os.unlink(draft)  # To replace it would fail another start's link to it.
+        else:
+            os.rename(draft, self._store.path(digest))
 
     def _write(self, piece: Piece) -> None:
         file = self._file = self._file or self._begin(piece)
@@ -189,10 +209,7 @@ class ObjectWriter:
             if self._hasher.hexdigest() != piece.key:
                 os.unlink(file.name)
                 raise ChangedObjectError(piece.key)
-            if self._store.has(piece.key, file.tell()):
-                os.unlink(file.name)  # To replace it would fail another start's link to it.
-            else:
-                os.rename(file.name, self._store.path(piece.key))
+            self._give_name(file.name, piece.key, file.tell())
 
     def _write_and_hash(self, file: BinaryIO, data: memoryview) -> None:
         if len(data) < _WORTH_A_THREAD:

@@ -30,7 +30,8 @@ _LARGE_FILE = 8 * 2**20
 _SETTLING_TIME = 2 * 10**9
 """A file that was written this recently could be written again without a change to its times."""
 _READERS = min(os.cpu_count() or 1, 8)
-_CHUNK = 2**20
+_CHUNK = 2**18
+_SMALL_FILE = 2**16
 _TREES_CACHED = 50
 _WITHOUT_REFERENCES = 2
 """The version of marshal's format in which equal values give equal bytes."""
@@ -145,9 +146,13 @@ class _Reader:
         self.is_abandoned = threading.Event()
         self._prefix = prefix
         self._keeps_times = keeps_times
+        self._small_files = threading.Lock()
+        """Several threads that read small files only take the GIL from each other."""
 
     def read(self, group: list[Source]) -> _Part:
-        entries = encode_part(map(self._entry, group))
+        with self._small_files:
+            small = {each: self._entry(each) for each in group if each.size < _SMALL_FILE}
+        entries = encode_part(small.get(each) or self._entry(each) for each in group)
         origins = marshal.dumps([source.origin for source in group])
         return _Part(
             digest_of(entries), len(entries), zlib.compress(entries, 1), zlib.compress(origins, 1)
