@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpulaunch.environments import lookup_without_record
+from gpulaunch.cluster.connection.lookup import lookup_without_record
 from gpulaunch.errors import Error, Problem
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options

@@ -20,15 +20,40 @@ if TYPE_CHECKING:
 
     from .connection.cluster import Answer, ClusterConnection
     from .connection.host import HostConnection
-    from .lifecycle.preflight import StartSpec
-    from .messages import AgentStatus
+    from .connection.lookup import SparePython
+    from .lifecycle.preflight import LogIn, ProvidedPythons, StartSpec
+    from .messages import AgentStatus, CodeAssignment
     from .plan.model import Diagnostics, HostPlan, ProbedHost
-    from .state.record import HostRecord, Record
+    from .state.record import HostRecord, Record, SyncSettings
     from .status import Status
 
 
 class Hooks:
     """The core calls these in about this order. A feature overrides those that it needs."""
+
+    def choose_sync(self, options: Options, sync: SyncSettings) -> SyncSettings:
+        """Add what it keeps equal to this machine's on the hosts. Raises OptionError."""
+        return sync
+
+    def pack_files(self, options: Options) -> dict[str, bytes]:
+        """The files that it needs in every run directory, by their names there."""
+        return {}
+
+    async def check_locally(self, spec: StartSpec, reporter: Reporter, is_check: bool) -> None:
+        """Refuse a `start` or `check` before any host is touched. Raises InputError."""
+
+    def spare_python(self) -> SparePython | None:
+        return None
+
+    async def provide_pythons(
+        self, spec: StartSpec, log_in: LogIn, reporter: Reporter
+    ) -> ProvidedPythons | None:
+        """Give the hosts their workload's Python. The first feature that does so counts."""
+        return None
+
+    async def locate_code(self, host: HostConnection, spec: StartSpec) -> CodeAssignment | None:
+        """Where that host will keep the synced code. The first feature that says so counts."""
+        return None
 
     async def examine(
         self,
@@ -45,6 +70,9 @@ class Hooks:
 
     def fill_record(self, record: Record, options: Options) -> None:
         """Add its part to a new cluster's record. No process runs yet."""
+
+    async def send_ahead(self, cluster: ClusterConnection, plans: Sequence[HostPlan]) -> None:
+        """Send what a new cluster's agents need to begin. An earlier cluster still runs."""
 
     def on_launched(
         self, record: Record, statuses: Mapping[str, AgentStatus], reporter: Reporter

@@ -27,10 +27,6 @@ class Workload(ABC):
         """Add what its own configuration says, before any host is touched."""
         return options
 
-    def pack_files(self, options: Options) -> dict[str, bytes]:
-        """The files that it needs in every run directory, by their names there."""
-        return {}
-
     def warmup(self, options: Options) -> Warmup:
         """What the hosts can begin while they are still being probed."""
         return merge_warmups([])

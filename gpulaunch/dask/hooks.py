@@ -35,6 +35,13 @@ from .status import add_section
 
 
 class Hooks(hooks.Hooks):
+    def pack_files(self, options: Options) -> dict[str, bytes]:
+        if not options.of(DaskOptions).preload:
+            return {}
+        from gpulaunch.files.uploads import pack_preloads
+
+        return pack_preloads(options.of(DaskOptions).preload)
+
     def tabulate_plan(self, plans: Sequence[HostPlan]) -> list[dict[str, object]]:
         rows = []
         for plan in plans:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gpulaunch.cluster.plan.model import ControllerInfo, Diagnostics, Placement, ProbedHost
+from gpulaunch.environments.options import EnvironmentOptions
 from gpulaunch.errors import Problem
 
 from . import memory
@@ -101,9 +102,10 @@ def check_packages(
 
 
 def _how_to_install(package: str, options: DaskOptions) -> str:
-    if options.requirements:
-        return f"add {package.removeprefix('-U ')} to {options.requirements}"
-    if options.syncs_environment:
+    sent = options.of(EnvironmentOptions)
+    if sent.requirements:
+        return f"add {package.removeprefix('-U ')} to {sent.requirements}"
+    if sent.syncs_environment:
         return f"pip install {package} here, in the environment that is sent"
     return (
         f"{_SEND_OURS}; or pip install {package} there, or choose another --python or --conda-env"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from gpulaunch.cluster.messages import Warmup
@@ -19,7 +20,6 @@ from gpulaunch.cluster.plan.model import (
 from gpulaunch.cluster.plan.network import is_loopback
 from gpulaunch.cluster.workload import Workload
 from gpulaunch.errors import OptionError, Problem
-from gpulaunch.files.uploads import pack_preloads
 from gpulaunch.options import Options, flag
 from gpulaunch.options.values import local_path
 
@@ -55,9 +55,6 @@ class DaskWorkload(Workload):
         options = config.apply_dask_config(options.of(DaskOptions), self.controller, diagnostics)
         preload = [local_path(each) if each.endswith(".py") else each for each in options.preload]
         return replace(options, preload=preload)
-
-    def pack_files(self, options: Options) -> dict[str, bytes]:
-        return pack_preloads(options.of(DaskOptions).preload)
 
     def warmup(self, options: Options) -> Warmup:
         options = options.of(DaskOptions)
@@ -143,7 +140,8 @@ def _check_scheduler_gpu(
 
 
 def _check_synced_paths(hosts: Sequence[ProbedHost], diagnostics: Diagnostics) -> None:
-    if len({os.path.dirname(probed.projects) for probed in hosts}) > 1:
+    # The last two parts name the account and the project.
+    if len({Path(each.code["project"]).parents[1] for each in hosts if each.code}) > 1:
         what = (
             "the synced directory has different paths on the hosts, as their homes do, "
             "but Dask turns a relative path into the client's absolute one"

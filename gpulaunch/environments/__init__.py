@@ -1,11 +1,7 @@
 """Where a host's two Pythons come from: the agent's, and the workload's.
 
 The agent's Python runs gpulaunch's own code and needs only the standard library. The workload's
-Python runs the user's code. Usually they are the same, and a login's `lookup` finds it. With
+Python runs the user's code. Usually they are the same, and a login finds it. With
 `--sync-env` the workload's is a `tree` that is sent, and a host that has no Python gets a
 `portable` one too.
 """
-
-from .lookup import PythonLookup, lookup_for_start, lookup_without_record
-
-__all__ = ["PythonLookup", "lookup_for_start", "lookup_without_record"]

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from gpulaunch.base import timeouts
 from gpulaunch.base.debug import ignoring
+from gpulaunch.cache import cache_entry, store
 from gpulaunch.errors import OptionError, Problem
-from gpulaunch.files.tree.cache import cache_entry, store
 from gpulaunch.files.tree.scan import Scanner, Source, generated
 
 from .local import LocalEnvironment

@@ -29,20 +29,18 @@ _UNUSED_BY_THE_AGENT = {
 
 
 class PortablePython:
-    """This Python as a host gets it. Each login needs its name; all else is imported late."""
+    """This Python as a `SparePython`. Each login needs its name; all else is imported late."""
 
     def __init__(self) -> None:
         self._one_at_a_time = threading.Lock()
 
     @cached_property
     def name(self) -> str:
-        """It differs whenever the content does."""
         identity = sys.version, os.path.realpath(sys.executable), sorted(_UNUSED_BY_THE_AGENT)
         digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
         return "{}.{}-".format(*sys.version_info) + digest[:12]
 
     def pack(self, label: str, architecture: str, glibc: str, free_bytes: int) -> bytes:
-        """A gzipped tar archive. Raises HostError if it cannot run there, or does not fit."""
         from .compatibility import why_foreign, why_glibc_is_too_old
 
         with self._one_at_a_time:
@@ -105,6 +103,3 @@ def stripped(content: bytes) -> bytes:
     kept[0x28:0x30] = bytes(8)  # It now has no table of sections,
     kept[0x3C:0x40] = bytes(4)  # and no count of them.
     return bytes(kept)
-
-
-PORTABLE_PYTHON = PortablePython()

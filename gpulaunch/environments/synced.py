@@ -13,9 +13,10 @@ from gpulaunch.base.text import format_size, plural
 from gpulaunch.cluster.connection.host import HostConnection
 from gpulaunch.cluster.connection.pool import gather_by_host
 from gpulaunch.cluster.facts import WorkloadPython
+from gpulaunch.cluster.lifecycle.preflight import ProvidedPythons
 from gpulaunch.cluster.plan.model import Diagnostics, ProbedHost
 from gpulaunch.cluster.state.record import SyncSettings
-from gpulaunch.errors import Error, HostError, Problem, fold, fold_names, host_problem
+from gpulaunch.errors import HostError, Problem, fold, fold_names, host_problem
 from gpulaunch.files.transfer import Destination, Transfer, files_on, patient_client
 from gpulaunch.reporter import Reporter
 
@@ -30,12 +31,10 @@ _WHEN_FULL = "`gpulaunch clean` frees space there, or choose another --cache-dir
 
 
 @dataclass
-class SyncedEnvironments:
-    """What each host has got, or why it has not."""
+class SyncedEnvironments(ProvidedPythons):
+    """The environments that were sent."""
 
-    pythons: dict[str, WorkloadPython] = field(default_factory=dict)
     cuda: dict[str, Cuda] = field(default_factory=dict)
-    failures: dict[str, Error] = field(default_factory=dict)
     editable_packages: set[str] = field(default_factory=set)
     """Those in the synced directory."""
     stamps: dict[str, str] = field(default_factory=dict)
@@ -45,7 +44,7 @@ class SyncedEnvironments:
         self.cuda[label] = choice.tree.cuda
         self.editable_packages.update(choice.tree.editables.synced_packages)
 
-    def check_cuda(self, probed: ProbedHost, diagnostics: Diagnostics) -> None:
+    def check(self, probed: ProbedHost, diagnostics: Diagnostics) -> None:
         """Warn of packages that cannot use a host's GPUs. Any driver of their major CUDA can."""
         built_for = self.cuda.get(probed.label)
         newest = probed.facts["driver"].get("cuda_version")
@@ -61,7 +60,6 @@ class SyncedEnvironments:
             diagnostics.warn("packages", probed.label, "gets a PyTorch without CUDA", fix)
 
     def noted_in(self, settings: SyncSettings) -> SyncSettings:
-        """The settings, with what later commands must know of these environments."""
         packages = sorted(self.editable_packages)
         return replace(settings, editable_packages=packages, environment_stamps=self.stamps)
 

@@ -16,8 +16,8 @@ from urllib.parse import unquote, urlparse
 
 from gpulaunch.base import timeouts
 from gpulaunch.base.rpc import describe_os_error
+from gpulaunch.cache import cache_entry, keep_latest
 from gpulaunch.errors import OptionError, Problem
-from gpulaunch.files.tree.cache import cache_entry, keep_latest
 from gpulaunch.textfile import FileTooLargeError, read_text
 
 from .compatibility import parse_version, torch_build

@@ -13,13 +13,13 @@ from gpulaunch.base.debug import ignoring
 from gpulaunch.base.text import format_size, name_some
 from gpulaunch.cluster.connection.cluster import connect_to
 from gpulaunch.cluster.connection.host import HostConnection
+from gpulaunch.cluster.connection.lookup import lookup_without_record
 from gpulaunch.cluster.connection.pool import ConnectionPool, gather_by_host, problems_of
 from gpulaunch.cluster.lifecycle.request import read_hosts
 from gpulaunch.cluster.plan.membership import labelled
 from gpulaunch.cluster.state import record as records
 from gpulaunch.cluster.state.directory import cluster_names
 from gpulaunch.cluster.state.record import DamagedRecordError, Record
-from gpulaunch.environments import lookup_without_record
 from gpulaunch.errors import HostError, InputError, Problem, host_problem
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options, values

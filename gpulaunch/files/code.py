@@ -7,8 +7,8 @@ import hashlib
 import heapq
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,13 +17,14 @@ from gpulaunch.base.text import name_some, plural
 from gpulaunch.cluster.connection.cluster import ClusterConnection
 from gpulaunch.cluster.connection.host import HostConnection
 from gpulaunch.cluster.messages import CodeAssignment
+from gpulaunch.cluster.plan.model import HostPlan
 from gpulaunch.cluster.state.record import Record, SyncSettings
 from gpulaunch.environments.project import with_stand_ins
-from gpulaunch.errors import InputError, Problem
+from gpulaunch.errors import HostError, InputError, Problem, StartError
 from gpulaunch.options.values import format_size
 from gpulaunch.reporter import Reporter
 
-from .calls import FileCalls
+from .calls import FILES
 from .host import project
 from .transfer import Destination, Transfer, files_on, reading_files
 from .tree.ignore import GitIgnore, is_generated
@@ -108,28 +109,25 @@ async def take_snapshot(settings: SyncSettings) -> Snapshot:
     return Snapshot(directory, manifest, ignored, rules.commit, scanner)
 
 
-async def projects_directory(gateway: FileCalls, settings: SyncSettings) -> str:
-    return await gateway.projects_directory(settings.workdir)
-
-
 def project_name(directory: str) -> str:
     """What the hosts call the project of a synced directory."""
     name = re.sub(r"[^\w-]+", "_", os.path.basename(directory))[:40]
     return f"{name}-{hashlib.sha256(os.fsencode(directory)).hexdigest()[:8]}"
 
 
-def code_assignment(
-    settings: SyncSettings, projects: str, run: RunId, has_dask: bool
+async def locate_code(
+    host: HostConnection, settings: SyncSettings, run: RunId, has_workers: bool
 ) -> CodeAssignment:
     """Where a host will keep the code. A new cluster has yet to fill in its snapshot."""
     assert settings.directory
+    projects = await host.client(FILES).projects_directory(settings.workdir)
     path = Path(projects, project_name(settings.directory))
     return CodeAssignment(
         project=str(path),
         workdir=str(project.work_path(path, run)),
         jobs_directory=str(project.jobs_path(path, run)),
         snapshot=settings.code or "",
-        is_used_by_workers=has_dask,
+        is_used_by_workers=has_workers,
     )
 
 
@@ -143,6 +141,24 @@ async def send_snapshot(
     transfer = Transfer(snapshot.manifest, destinations, record.sync, reporter, "Sending the code")
     for error in (await transfer.run()).values():
         raise error
+
+
+async def send_first_snapshot(cluster: ClusterConnection, plans: Sequence[HostPlan]) -> None:
+    """Send a new cluster's master the code. The record and the assignments then name it."""
+    record = cluster.record
+    assert record.master.code
+    master = await cluster.connect()
+    snapshot = await take_snapshot(record.sync)
+    snapshot.report(cluster.reporter)
+    try:
+        await master.client(FILES).create_project(record.master.code["project"])
+        await send_snapshot(master, record, snapshot, cluster.reporter)
+    except HostError as error:
+        raise StartError(*error.problems) from None
+    digest = snapshot.manifest.digest
+    record.sync = replace(record.sync, code=digest, git_commit=snapshot.commit)
+    for plan in plans:
+        plan.assignment["code"]["snapshot"] = digest
 
 
 async def update_master(cluster: ClusterConnection) -> Snapshot | None:

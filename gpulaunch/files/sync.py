@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from gpulaunch.base.text import name_some
 from gpulaunch.cluster.connection.cluster import ClusterConnection
 from gpulaunch.cluster.connection.pool import gather_by_host, problems_of
 from gpulaunch.cluster.connection.record_lock import exclusive_change
-from gpulaunch.cluster.plan import network
-from gpulaunch.cluster.state.record import HostRecord, SyncSettings
-from gpulaunch.environments.project import choose_python
+from gpulaunch.cluster.state.record import HostRecord
 from gpulaunch.environments.update import update_environment
-from gpulaunch.errors import HostError, OptionError, Problem, StateError, fold, host_problem
-from gpulaunch.options import Options
+from gpulaunch.errors import HostError, Problem, StateError, fold, host_problem
 from gpulaunch.reporter import Reporter
 
 from .code import Snapshot, update_master
@@ -35,35 +29,6 @@ class SyncResult:
         if self.has_new_environment or self.has_new_code:
             return f"The hosts have the new {'code' if self.has_new_code else 'environment'}."
         return "Nothing has changed."
-
-
-def sync_settings(options: Options) -> SyncSettings:
-    """What a start with these options sends. Raises OptionError."""
-    directory = options.sync_dir or (os.path.abspath(".") if options.sync else None)
-    if directory and not os.path.isdir(directory):
-        raise OptionError(Problem("--sync-dir", f"{directory} is no directory of this machine"))
-    if directory and not options.sync_dir and Path.home().resolve().is_relative_to(directory):
-        what = f"would send {directory}, with your SSH keys and all else in your home"
-        fix = "run it in your project's directory, or name that with --sync-dir"
-        raise OptionError(Problem("--sync", what, fix))
-    if options.requirements and not os.path.isfile(options.requirements):
-        what = f"{options.requirements} is no file of this machine"
-        raise OptionError(Problem("--requirements", what))
-    python = None
-    if options.requirements:
-        python = sys.executable
-    elif options.syncs_environment:
-        python = choose_python(directory or os.path.abspath("."))
-    return SyncSettings(
-        python=python,
-        requirements=options.requirements,
-        directory=directory,
-        workdir=options.workdir,
-        cache_directory=options.cache_directory,
-        cache_size=options.cache_size,
-        interface=options.interface,
-        relay_ports=network.worker_ports(options)[::-1],
-    )
 
 
 async def sync(cluster: ClusterConnection) -> SyncResult:

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from gpulaunch.base import timeouts
 from gpulaunch.cluster.connection.host import HostConnection
+from gpulaunch.cluster.connection.lookup import PythonLookup
 from gpulaunch.cluster.connection.pool import ConnectionPool
 from gpulaunch.cluster.state.record import HostRecord
-from gpulaunch.environments import PythonLookup
 from gpulaunch.errors import HostError, host_problem
 from gpulaunch.hostfile import Host
 

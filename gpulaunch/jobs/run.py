@@ -13,6 +13,7 @@ from typing import Any
 from gpulaunch.cluster.connection.cluster import ClusterConnection
 from gpulaunch.cluster.connection.pool import ConnectionPool, run_shielded
 from gpulaunch.cluster.lifecycle.leased_cluster import LeasedCluster, leased_cluster
+from gpulaunch.cluster.lifecycle.preflight import choose_sync
 from gpulaunch.cluster.lifecycle.request import Request, make_request
 from gpulaunch.cluster.lifecycle.start import StartResult, require_detaching, start
 from gpulaunch.cluster.lifecycle.stop import StopResult, stop_run
@@ -23,7 +24,6 @@ from gpulaunch.dask.options import DaskOptions
 from gpulaunch.errors import InputError, Problem
 from gpulaunch.files.get import GetRequest, GetResult, get
 from gpulaunch.files.put import PutRequest, put
-from gpulaunch.files.sync import sync_settings
 from gpulaunch.options import OptionSource, flag, is_stated, resolve
 from gpulaunch.reporter import Reporter
 
@@ -104,7 +104,7 @@ class Run:
         if self.detach:
             self._check_detached()
         if self._is_job:
-            require_same_files(spec.command, sync_settings(options), None)
+            require_same_files(spec.command, choose_sync(options), None)
         else:
             self._check_local(options.of(DaskOptions).dask)
         layers = [*self.layers, OptionSource({"dask": spec.placement == "hosts"})]

@@ -34,12 +34,7 @@ class Hooks(hooks.Hooks):
     ) -> None:
         if not spec.sync.directory:
             return  # Each agent says by itself if it cannot have a shared directory.
-        from gpulaunch.files.code import code_assignment  # Other commands need not wait for it.
-
-        projects = {
-            each.label: code_assignment(spec.sync, each.projects, spec.run, False)["project"]
-            for each in hosts
-        }
+        projects = {each.label: each.code["project"] for each in hosts if each.code}
         found = await _examine(connections, projects, diagnostics)
         master = next((each.label for each in hosts if each.host.master), None)
         if len(found) > 1:

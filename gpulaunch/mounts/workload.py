@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpulaunch.cluster.plan import network
 from gpulaunch.cluster.plan.model import Diagnostics, HostPlan, Layout
 from gpulaunch.cluster.workload import Workload
-from gpulaunch.files.sync import sync_settings
+from gpulaunch.files.options import FileOptions
 from gpulaunch.options import Options
 
 from .messages import MountsAssignment
@@ -27,7 +27,7 @@ class MountsWorkload(Workload):
     def resolve_options(self, options: Options, diagnostics: Diagnostics) -> Options:
         """An absolute path inside the synced directory means the hosts' own of that name."""
         options = options.of(MountOptions)
-        top = sync_settings(options).directory if options.shared else None
+        top = options.of(FileOptions).synced_directory() if options.shared else None
         if not top:
             return options
         paths = [os.path.expanduser(each).removeprefix(f"{top}/") for each in options.shared]

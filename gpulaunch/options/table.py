@@ -98,21 +98,9 @@ class Options:
     silence_timeout: float = _placement.duration(
         "How long the scheduler or an agent may be frozen or out of reach.", "5m")
 
-    sync: bool = _sync.switch(
-        "Send the hosts your environment and this directory: --sync-env --sync-dir .", False)
-    sync_env: bool | None = _sync.switch(
-        "Give the hosts the Python environment that is active here, with its interpreter.")
-    sync_dir: str | None = _sync.value(
-        "DIR", read.local_path, "A copy of DIR is the working directory on every host.")
-    requirements: str | None = _sync.value(
-        "FILE", read.local_path,
-        "Give the hosts the packages of a requirements file or pyproject.toml, built for them.")
     cache_directory: str | None = _sync.value(
         "DIR", read.host_path, "Where hosts keep environments. [default: ~/.cache]",
         commands=(*STARTING, "stop", "gpus", "clean", "list", "attach"))
-    cache_size: int = _sync.value(
-        "SIZE", read.byte_count, "Beyond this, a host drops environments that are not in use.",
-        "50GB")
 
     python: str | None = _environment.value(
         "PATH", read.program, "On the hosts. [default: this one's path if it exists, else python3]",
@@ -127,10 +115,6 @@ class Options:
     env_file: list[str] = _environment.value(
         "FILE", read.each(read.text), "The same, from a file of KEY=VALUE lines such as .env.",
         list, repeatable=True, commands=(*STARTING, *_JOBS))
-    upload: list[str] = _environment.value(
-        "PATH", read.each(read.local_path),
-        "Make a file, package or folder importable on the hosts; 64 MiB in all.", list,
-        repeatable=True)
     pre_import: list[str] = _environment.value(
         "MODULES", read.modules,
         "Import these once per host, and fork workers and `python` jobs from that: torch,cudf.",
@@ -179,10 +163,6 @@ class Options:
         return self.name or "default"
 
     @property
-    def syncs_environment(self) -> bool:
-        return bool(self.requirements) or (self.sync if self.sync_env is None else self.sync_env)
-
-    @property
     def wants_memcheck(self) -> bool:
         return self.mode == "debug" if self.memcheck is None else self.memcheck
 
@@ -222,14 +202,5 @@ class Options:
         if self.arch == "cpu":
             for name in self.asked_for("GPU"):
                 yield Problem(name, "needs GPU workers, but --arch is cpu", "leave one of them out")
-        if self.sync_env and self.requirements:
-            what = "builds an environment, and --sync-env would copy the one that is active here"
-            yield Problem("--requirements", what, "leave one of them out")
-        if self.syncs_environment and self.conda_env:
-            what = "activates an environment of the hosts, but they are to be sent one"
-            yield Problem("--conda-env", what, "activate it here, and leave this option out")
-        for name in ("cache_directory", "cache_size"):
-            if not self.syncs_environment and getattr(self, name) != getattr(Options(), name):
-                yield Problem(flag(name), "is for environments that are sent", "add --sync-env")
         if self.srun_args and self.transport != "srun":
             yield Problem("--srun-args", "is for srun", "add --transport srun")

@@ -7,16 +7,19 @@ import hashlib
 import re
 import sys
 import time
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from gpulaunch.base.timeouts import Deadline
+from gpulaunch.cache import cache_entry, store
 from gpulaunch.cluster.host.loader import DIGEST, bytecode_path, pack, pyc
 from gpulaunch.cluster.host.rundir import BASES, PACKAGE, PREFIX
-from gpulaunch.environments import PythonLookup
 from gpulaunch.errors import HostError, LoginError, host_problem
 from gpulaunch.transport import Pipe
+
+from .lookup import PythonLookup
 
 _ROOT = Path(__file__).parents[2]
 _HOST_CODE = (
@@ -31,6 +34,8 @@ _OLDEST_PYTHON = (3, 10)
 _MARK = re.compile(rb"\n@gpulaunch (\w+) ?([\w.,]*)\n")
 _NOISE_KEPT = 2**14
 _CHUNK = 2**18
+_PACKAGES_CACHED = 8
+_SUM_SIZE = 32
 
 
 class Bootstrap:
@@ -150,13 +155,25 @@ def _loader() -> bytes:
 
 @cache
 def _package(with_bytecode: bool) -> bytes:
-    """Bytecode spares each host a tenth of a second of compiling."""
+    """Bytecode spares each host a tenth of a second, and so does our cache each start."""
+    path = cache_entry("host-code", (_digest(), with_bytecode, sys.version))
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_SUM_SIZE] == hashlib.sha256(stored[_SUM_SIZE:]).digest():
+            return _with_size(stored[_SUM_SIZE:])
+    packed = _pack_host_code(with_bytecode)
+    store(path, hashlib.sha256(packed).digest() + packed, _PACKAGES_CACHED)
+    return _with_size(packed)
+
+
+def _pack_host_code(with_bytecode: bool) -> bytes:
     # A feature's own `__init__` is for the controller.
     packages = {f"{name.partition('/')[0]}/__init__.py": b"" for name in _sources()}
     files = {"__init__.py": b"", DIGEST: _digest(), **packages, **_sources()}
-    for name, path in _source_paths().items() if with_bytecode else ():
-        files[bytecode_path(name)] = pyc(SourceFileLoader(name, str(path)).get_code(name))
-    return _with_size(pack(files, compression=1))
+    if with_bytecode:
+        for name, path in _source_paths().items():
+            files[bytecode_path(name)] = pyc(SourceFileLoader(name, str(path)).get_code(name))
+    return pack(files, compression=1)
 
 
 @cache

@@ -17,12 +17,12 @@ from gpulaunch.base.run_id import RunId
 from gpulaunch.base.timeouts import Deadline
 from gpulaunch.base.waiting import first
 from gpulaunch.cluster.calls import AGENT, GATEWAY, AgentCalls, GatewayCalls
-from gpulaunch.environments import PythonLookup
 from gpulaunch.errors import HostError, LoginError, host_problem
 from gpulaunch.hostfile import Host
 from gpulaunch.transport import Connector, Pipe
 
 from .bootstrap import Bootstrap
+from .lookup import PythonLookup
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

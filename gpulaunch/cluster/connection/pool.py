@@ -13,14 +13,13 @@ from gpulaunch.base.timeouts import Deadline
 from gpulaunch.base.waiting import first
 from gpulaunch.base.waiting import run_shielded as run_shielded
 from gpulaunch.cluster.state.record import HostRecord, Record, SyncSettings
-from gpulaunch.environments import PythonLookup
-from gpulaunch.environments.portable import PORTABLE_PYTHON
 from gpulaunch.errors import Error, HostError, Problem
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options
 from gpulaunch.transport import Connector, LoginOptions, Prompter
 
 from .host import HostConnection
+from .lookup import PythonLookup, spare_python
 
 T = TypeVar("T")
 
@@ -95,7 +94,7 @@ class ConnectionPool:
             env={"LD_LIBRARY_PATH": host.library_path} if host.library_path else {},
             needs_packages=False,
             cache_directory=self._sync.cache_directory,
-            archive=PORTABLE_PYTHON if self._sync.python else None,
+            archive=spare_python(self._sync),
         )
         return await self.open(host.label, host.host, lookup, deadline=deadline)
 

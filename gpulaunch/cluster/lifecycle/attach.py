@@ -12,6 +12,7 @@ from gpulaunch.cluster import local_info
 from gpulaunch.cluster.calls import RECORDS
 from gpulaunch.cluster.connection.cluster import connect_to, parse_shared
 from gpulaunch.cluster.connection.host import HostConnection
+from gpulaunch.cluster.connection.lookup import lookup_without_record
 from gpulaunch.cluster.connection.pool import ConnectionPool, gather_by_host, problems_of
 from gpulaunch.cluster.discovery import find_clusters
 from gpulaunch.cluster.hooks import all_hooks
@@ -27,7 +28,6 @@ from gpulaunch.cluster.state.record import (
     local_files_advice,
     name_flag,
 )
-from gpulaunch.environments import lookup_without_record
 from gpulaunch.errors import (
     HostError,
     InputError,

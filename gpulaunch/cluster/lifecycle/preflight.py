@@ -11,13 +11,14 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpulaunch.base import timeouts
 from gpulaunch.base.run_id import RunId
 from gpulaunch.cluster.connection.host import HostConnection
+from gpulaunch.cluster.connection.lookup import lookup_for_start
 from gpulaunch.cluster.connection.pool import ConnectionPool, gather_by_host, problems_of
 from gpulaunch.cluster.facts import Address, ProbeRequest, WorkloadPython
 from gpulaunch.cluster.hooks import all_hooks
@@ -26,13 +27,7 @@ from gpulaunch.cluster.plan import cluster, membership, network
 from gpulaunch.cluster.plan.model import ClusterPlan, Diagnostics, ProbedHost
 from gpulaunch.cluster.state.record import SyncSettings
 from gpulaunch.cluster.workload import Workload, choose_workloads, merge_warmups
-from gpulaunch.environments import lookup_for_start
-from gpulaunch.environments.synced import EnvironmentSender, SyncedEnvironments
-from gpulaunch.errors import LoginError, StartError
-from gpulaunch.files.calls import FILES
-from gpulaunch.files.code import code_assignment, projects_directory
-from gpulaunch.files.sync import sync_settings
-from gpulaunch.files.uploads import pack_uploads
+from gpulaunch.errors import Error, LoginError, StartError
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options
 from gpulaunch.reporter import Reporter
@@ -84,6 +79,38 @@ class StartSpec:
         return self.options.start_timeout + timeouts.START_LEASE_MARGIN
 
 
+LogIn = Callable[[], Awaitable[Mapping[str, HostConnection]]]
+"""Logs in to all hosts of a start, and gives those that it has reached."""
+
+
+@dataclass
+class ProvidedPythons:
+    """The workload's Python that each host has been given, or why it has not."""
+
+    pythons: dict[str, WorkloadPython] = field(default_factory=dict)
+    failures: dict[str, Error] = field(default_factory=dict)
+
+    def check(self, probed: ProbedHost, diagnostics: Diagnostics) -> None:
+        """Report what the probe shows to be wrong with that host's."""
+
+    def noted_in(self, settings: SyncSettings) -> SyncSettings:
+        """The settings, with what later commands must know of these Pythons."""
+        return settings
+
+
+def choose_sync(options: Options) -> SyncSettings:
+    """What a start with these options keeps equal on the hosts. Raises OptionError."""
+    sync = SyncSettings(
+        workdir=options.workdir,
+        cache_directory=options.cache_directory,
+        interface=options.interface,
+        relay_ports=network.worker_ports(options)[::-1],
+    )
+    for hooks in all_hooks():
+        sync = hooks.choose_sync(options, sync)
+    return sync
+
+
 def new_start_spec(request: Request, outlives_login: bool = True) -> StartSpec:
     """Read all that a new cluster needs of this machine. Raises InputError."""
     diagnostics = Diagnostics()
@@ -91,9 +118,9 @@ def new_start_spec(request: Request, outlives_login: bool = True) -> StartSpec:
     workloads = choose_workloads(options)
     for workload in workloads:
         options = workload.resolve_options(options, diagnostics)
-    files = pack_uploads(options.upload)
-    for workload in workloads:
-        files |= workload.pack_files(options)
+    files: dict[str, bytes] = {}
+    for hooks in all_hooks():
+        files |= hooks.pack_files(options)
     workdir = None
     with suppress(OSError):
         workdir = os.getcwd()
@@ -107,7 +134,7 @@ def new_start_spec(request: Request, outlives_login: bool = True) -> StartSpec:
         files=files,
         likely_python=sys.executable,
         likely_workdir=workdir,
-        sync=sync_settings(options),
+        sync=choose_sync(options),
         outlives_login=outlives_login,
         diagnostics=diagnostics,
     )
@@ -119,10 +146,8 @@ async def preflight(
     """With `launch_agents`, the agents start at once and import the workload while we plan."""
     diagnostics = Diagnostics(spec.diagnostics)
     joins = spec.joins
-    synced = SyncedEnvironments(spec.pythons)
-    if spec.sync.python and not spec.pythons:
-        synced = await _send_environment(pool, spec, reporter, gives_up=launch_agents)
-    answered = await _probe_hosts(pool, spec, synced, reporter, diagnostics, launch_agents)
+    provided = await _provide_pythons(pool, spec, reporter, gives_up=launch_agents)
+    answered = await _probe_hosts(pool, spec, provided, reporter, diagnostics, launch_agents)
     for notice in dict.fromkeys(pool.connector.notices):
         diagnostics.add("login", "notice", notice)
     hosts = membership.one_per_machine(answered, diagnostics)
@@ -130,7 +155,7 @@ async def preflight(
 
     layout = cluster.lay_out(hosts, spec.options, diagnostics, spec.outlives_login)
     for probed in hosts:
-        synced.check_cuda(probed, diagnostics)
+        provided.check(probed, diagnostics)
     for workload in spec.workloads:
         layout = workload.check(hosts, layout, diagnostics, joins.versions if joins else None)
     for hooks in all_hooks():
@@ -153,16 +178,11 @@ async def preflight(
         if master in addresses and probed.label not in bad:
             ip = addresses[master]["ip"]
             plan = cluster.plan_host(probed, layout, addresses[probed.label], spec.run, ip, numbers)
-            if spec.sync.directory:
-                code = code_assignment(
-                    spec.sync, probed.projects, spec.run, spec.options.has_workers
-                )
-                plan.assignment.update({"code": code, "workdir": code["workdir"]})
             for workload in spec.workloads:
                 plan.assignment["workloads"][workload.name] = workload.assignment(plan, layout)
             plans.append(plan)
     machines = {label: host for label, host in spec.hosts.items() if label not in second_names}
-    return ClusterPlan(machines, hosts, layout, plans, diagnostics, synced.noted_in(spec.sync))
+    return ClusterPlan(machines, hosts, layout, plans, diagnostics, provided.noted_in(spec.sync))
 
 
 async def launch_agent(connection: HostConnection, spec: StartSpec, python: WorkloadPython) -> None:
@@ -176,16 +196,16 @@ async def launch_agent(connection: HostConnection, spec: StartSpec, python: Work
 async def _log_in(pool: ConnectionPool, spec: StartSpec, label: str) -> HostConnection:
     host = spec.hosts[label]
     timeout = spec.options.start_timeout
-    lookup = lookup_for_start(spec.options, spec.likely_python, host)
+    lookup = lookup_for_start(spec.options, spec.sync, spec.likely_python, host)
     return await pool.open(label, host, lookup, start_timeout=timeout, setup_tag=new_tag(spec.run))
 
 
-async def _send_environment(
+async def _provide_pythons(
     pool: ConnectionPool, spec: StartSpec, reporter: Reporter, gives_up: bool
-) -> SyncedEnvironments:
-    """With `gives_up`, a start that cannot succeed fails before the transfer and not after it."""
-    sender = EnvironmentSender(spec.sync, reporter)
+) -> ProvidedPythons:
+    """With `gives_up`, a start that cannot succeed fails before a transfer and not after it."""
     done = itertools.count(1)
+    unreached: dict[str, Error] = {}
 
     async def log_in(label: str) -> HostConnection:
         try:
@@ -193,20 +213,27 @@ async def _send_environment(
         finally:
             reporter.progress("Logging in", next(done), len(spec.hosts))
 
-    with closing(sender):
+    async def log_in_to_all() -> dict[str, HostConnection]:
         reporter.progress("Logging in", 0, len(spec.hosts))
         connections, failures = await gather_by_host({k: log_in(k) for k in spec.hosts})
         if failures and gives_up and spec.options.min_workers is None:
             raise StartError(*problems_of(failures))
-        synced = await sender.send(connections)
-    synced.failures |= failures
-    return synced
+        unreached.update(failures)
+        return connections
+
+    if not spec.pythons:
+        for hooks in all_hooks():
+            provided = await hooks.provide_pythons(spec, log_in_to_all, reporter)
+            if provided:
+                provided.failures |= unreached
+                return provided
+    return ProvidedPythons(spec.pythons)
 
 
 async def _probe_hosts(
     pool: ConnectionPool,
     spec: StartSpec,
-    synced: SyncedEnvironments,
+    provided: ProvidedPythons,
     reporter: Reporter,
     diagnostics: Diagnostics,
     launch_agents: bool,
@@ -222,23 +249,25 @@ async def _probe_hosts(
     async def probe(label: str, host: Host) -> ProbedHost:
         nonlocal done
         try:
-            if label in synced.failures:
-                raise synced.failures[label]
+            if label in provided.failures:
+                raise provided.failures[label]
             connection = await _log_in(pool, spec, label)
             gateway = connection.gateway(options.start_timeout)
-            python = synced.pythons.get(label) or WorkloadPython(executable=connection.agent_python)
+            python = provided.pythons.get(label) or WorkloadPython(
+                executable=connection.agent_python
+            )
             begun = time.monotonic()
             if launch_agents and launched_by.setdefault(connection.machine, label) == label:
                 await launch_agent(connection, spec, python)
             facts = await gateway.probe(spec.run, _probe_request(spec, python))
-            projects = ""
-            if spec.sync.directory:
-                projects = await projects_directory(connection.client(FILES), spec.sync)
+            code = None
+            for hooks in all_hooks():
+                code = code or await hooks.locate_code(connection, spec)
         finally:
             done += 1
             report()
         seconds = time.monotonic() - begun
-        return ProbedHost(label, host, facts, python, pool.login.grants_gpus, seconds, projects)
+        return ProbedHost(label, host, facts, python, pool.login.grants_gpus, seconds, code)
 
     slow = asyncio.get_running_loop().call_later(_QUIET_START, report)
     try:

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from gpulaunch.base.debug import ignoring
 from gpulaunch.cluster.connection.cluster import ClusterConnection
@@ -21,9 +21,7 @@ from gpulaunch.cluster.state import record as records
 from gpulaunch.cluster.state.certificates import make_keys
 from gpulaunch.cluster.state.locks import change_lock
 from gpulaunch.cluster.state.record import DamagedRecordError, HostRecord, Record
-from gpulaunch.errors import Error, HostError, OptionError, Problem, StartError, fold, fold_names
-from gpulaunch.files.calls import FILES
-from gpulaunch.files.code import Snapshot, send_snapshot, take_snapshot
+from gpulaunch.errors import Error, OptionError, Problem, fold, fold_names
 from gpulaunch.reporter import Reporter
 
 from .existing import replace_existing_cluster
@@ -65,7 +63,8 @@ async def start(
         require_detaching(pool, "start")
     spec = new_start_spec(request, outlives_login=lease is None)
     record = None
-    await _check_directory(spec)
+    for hooks in all_hooks():
+        await hooks.check_locally(spec, reporter, is_check=False)
     async with change_lock(spec.run.name):
         earlier = await _earlier_record(spec.run.name, reporter)
         with renewing_starting_hosts(pool, spec.run, spec.hosts, spec.lease):
@@ -73,7 +72,8 @@ async def start(
                 plan = await preflight(pool, spec, reporter, launch_agents=True)
                 hosts = accept_plan(plan, reporter)
                 new = _new_record(pool, spec, plan, hosts)
-                await _send_code(pool, new, hosts, reporter)
+                for hooks in all_hooks():
+                    await hooks.send_ahead(ClusterConnection(pool, new, reporter), hosts)
                 await replace_existing_cluster(pool, plan, earlier, reporter, replace_existing)
 
                 keys = make_keys(spec.run.id)
@@ -84,8 +84,6 @@ async def start(
                     await pool.drop(unused)  # An agent that is warming up there ends with it.
                 launched = await launch(pool, spec, plan, keys, reporter)
                 _report_left_out(launched.left_out, reporter)
-                if spec.sync.directory:
-                    await pool.connections[record.master.label].client(FILES).end_transfer()
                 return await _commit(pool, spec, plan, launched, record, lease, reporter)
             except BaseException as error:
                 await run_shielded(_roll_back(pool, spec, record, reporter, error))
@@ -121,34 +119,9 @@ def _report_left_out(problems: Sequence[Problem], reporter: Reporter) -> None:
 
 async def _checked_spec(request: Request, reporter: Reporter) -> StartSpec:
     spec = new_start_spec(request)
-    if snapshot := await _check_directory(spec):
-        snapshot.report(reporter)
+    for hooks in all_hooks():
+        await hooks.check_locally(spec, reporter, is_check=True)
     return spec
-
-
-async def _check_directory(spec: StartSpec) -> Snapshot | None:
-    """Read the synced directory, so that one that is too large is refused before any transfer."""
-    return await take_snapshot(spec.sync) if spec.sync.directory else None
-
-
-async def _send_code(
-    pool: ConnectionPool, record: Record, hosts: list[HostPlan], reporter: Reporter
-) -> None:
-    """Send the master the synced code. The record and the assignments then name its snapshot."""
-    if not record.master.code:
-        return
-    master = pool.connections[record.master.label]
-    snapshot = await take_snapshot(record.sync)
-    snapshot.report(reporter)
-    try:
-        await master.client(FILES).create_project(record.master.code["project"])
-        await send_snapshot(master, record, snapshot, reporter)
-    except HostError as error:
-        raise StartError(*error.problems) from None
-    digest = snapshot.manifest.digest
-    record.sync = replace(record.sync, code=digest, git_commit=snapshot.commit)
-    for host in hosts:
-        host.assignment["code"]["snapshot"] = digest
 
 
 async def _earlier_record(name: str, reporter: Reporter) -> Record | None:
@@ -172,7 +145,6 @@ def _new_record(
         login=pool.login,
         hosts=[host_record(pool, host) for host in hosts],
         workers=[worker for host in hosts for worker in host.workers if options.has_workers],
-        uploads=options.upload,
         start_timeout=options.start_timeout,
         silence_timeout=options.silence_timeout,
         sync=plan.sync,

@@ -11,6 +11,7 @@ from gpulaunch.base.debug import ignoring
 from gpulaunch.base.run_id import RunId
 from gpulaunch.cluster.connection.cluster import ClusterConnection, newer, read_shared
 from gpulaunch.cluster.connection.host import HostConnection
+from gpulaunch.cluster.connection.lookup import lookup_without_record
 from gpulaunch.cluster.connection.pool import ConnectionPool, gather_by_host, problems_of
 from gpulaunch.cluster.hooks import all_hooks
 from gpulaunch.cluster.host.gpus.occupancy import describe_process
@@ -20,7 +21,6 @@ from gpulaunch.cluster.state.directory import discard
 from gpulaunch.cluster.state.locks import stop_lock
 from gpulaunch.cluster.state.record import DamagedRecordError, Record, name_flag
 from gpulaunch.cluster.stranded import close_stranded
-from gpulaunch.environments import lookup_without_record
 from gpulaunch.errors import HostError, LoginError, Problem, StopError, host_problem
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options

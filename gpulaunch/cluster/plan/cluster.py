@@ -93,6 +93,9 @@ def plan_host(
         idle_timeout=options.idle_timeout,
         workloads={},
     )
+    if probed.code:
+        assignment["code"] = probed.code
+        assignment["workdir"] = probed.code["workdir"]
     visible = devices.rotation(placement.shared_gpus, 0, probed.facts["driver"]["gpus"])
     return HostPlan(
         probed,

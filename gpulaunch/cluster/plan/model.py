@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from gpulaunch.cluster.facts import Address, Gpu, WorkloadPython
-from gpulaunch.cluster.messages import Assignment, ProbeReport
+from gpulaunch.cluster.messages import Assignment, CodeAssignment, ProbeReport
 from gpulaunch.errors import Problem
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options
@@ -30,8 +30,8 @@ class ProbedHost:
     """Whether it may use only the GPUs that a batch system has granted."""
     probe_seconds: float = 0
     """How much of the start timeout its probe has used."""
-    projects: str = ""
-    """Where it keeps synced directories."""
+    code: CodeAssignment | None = None
+    """Where it will keep the synced directory."""
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpulaunch.base.debug import ignoring
+from gpulaunch.cache import cache_entry, store
 from gpulaunch.files.host.batches import Outgoing
 from gpulaunch.files.host.manifest import Entry, ManifestRoot, decode_part, digest_of, encode_part
 
-from .cache import cache_entry, store
 from .scan import Source
 
 _ENTRIES_PER_PART = 256

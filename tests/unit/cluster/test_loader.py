@@ -8,8 +8,8 @@ import pytest
 from gpulaunch.base.timeouts import Deadline
 from gpulaunch.cluster.connection import bootstrap
 from gpulaunch.cluster.connection.host import HostConnection
+from gpulaunch.cluster.connection.lookup import PythonLookup
 from gpulaunch.cluster.host import loader
-from gpulaunch.environments import PythonLookup
 from gpulaunch.hostfile import Host
 from gpulaunch.transport import Connector, LoginOptions
 from gpulaunch.transport.pipes import StreamPipe

@@ -19,12 +19,11 @@ from gpulaunch.files.host.checkout import Checkout
 from gpulaunch.files.host.manifest import Entry
 from gpulaunch.files.host.project import with_links
 from gpulaunch.files.host.store import ObjectStore, ObjectWriter
+from gpulaunch.files.options import FileOptions
 from gpulaunch.files.put import names_on_hosts
-from gpulaunch.files.sync import sync_settings
 from gpulaunch.files.tree import manifest as manifests
 from gpulaunch.files.tree.manifest import make_manifest
 from gpulaunch.files.tree.scan import Scanner
-from gpulaunch.options import Options
 
 
 @pytest.fixture
@@ -232,8 +231,8 @@ def test_sync_does_not_send_the_home_directory_unless_it_is_named(tmp_path, monk
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="your SSH keys"):
-        sync_settings(Options(sync=True))
-    assert sync_settings(Options(sync=True, sync_dir=str(tmp_path))).directory == str(tmp_path)
+        FileOptions(sync=True).synced_directory()
+    assert FileOptions(sync=True, sync_dir=str(tmp_path)).synced_directory() == str(tmp_path)
 
 
 def test_a_job_sees_what_was_put_but_keeps_its_code():

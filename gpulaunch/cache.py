@@ -1,4 +1,4 @@
-"""This machine's own cache, of which each kind of thing keeps only its latest few."""
+"""The controller's own cache, of which each kind of thing keeps only its latest few."""
 
 from __future__ import annotations
 

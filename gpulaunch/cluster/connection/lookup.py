@@ -9,11 +9,23 @@ import sys
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
+from gpulaunch.cluster.hooks import all_hooks
+from gpulaunch.cluster.state.record import SyncSettings
 from gpulaunch.hostfile import Host
 from gpulaunch.options import Options
 
-from .portable import PORTABLE_PYTHON, PortablePython
+
+class SparePython(Protocol):
+    """A Python for the agent on a host that has none."""
+
+    @property
+    def name(self) -> str:
+        """It differs whenever the content does."""
+
+    def pack(self, label: str, architecture: str, glibc: str, free_bytes: int) -> bytes:
+        """A gzipped tar archive. Raises HostError if it cannot run there, or does not fit."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +42,7 @@ class PythonLookup:
     needs_packages: bool = True
     """False skips site-packages, which a gateway needs only to probe."""
     cache_directory: str | None = None
-    archive: PortablePython | None = None
-    """For a host that has no Python."""
+    archive: SparePython | None = None
 
     def script(self, program: str, setup_tag: int | None) -> bytes:
         """Shell code that ends by running `program`. What the setup starts gets the tag."""
@@ -62,7 +73,16 @@ class PythonLookup:
         return os.fsencode(f"{{\n{body}\n}} 9<&0 </dev/null\n")
 
 
-def lookup_for_start(options: Options, likely_python: str, host: Host) -> PythonLookup:
+def spare_python(sync: SyncSettings) -> SparePython | None:
+    """Only a cluster that is sent its environment may have hosts without Python."""
+    if not sync.python:
+        return None
+    return next(filter(None, (hooks.spare_python() for hooks in all_hooks())), None)
+
+
+def lookup_for_start(
+    options: Options, sync: SyncSettings, likely_python: str, host: Host
+) -> PythonLookup:
     """With --python, --conda-env and --setup. `likely_python` is the starting controller's."""
     return PythonLookup(
         python=host.python or options.python,
@@ -71,7 +91,7 @@ def lookup_for_start(options: Options, likely_python: str, host: Host) -> Python
         conda_env=options.conda_env,
         env=options.env,
         cache_directory=options.cache_directory,
-        archive=PORTABLE_PYTHON if options.syncs_environment else None,
+        archive=spare_python(sync),
     )
 
 

@@ -87,7 +87,7 @@ _gl_watch_login() {
     echo $!
 }
 
-# Tags what the setup and the activation start, so that `stop` finds it: see node/sweep.py. If the
+# Tags what the setup and the activation start, so that `stop` finds it: see cluster/host/sweep.py. If the
 # script gets no further, nobody else would end those processes.
 _gl_set_tag() { ulimit -S -x "$1" 2>/dev/null || ulimit -S -w "$1" 2>/dev/null; }
 _gl_end_tagged() {
@@ -121,7 +121,7 @@ fi
 _gl_stage env
 _gl_export || exit
 
-# As in node/files/cache.py.
+# As in files/host/cache.py.
 [ -z "$_gl_cache" ] || _gl_cache=$_gl_cache/gpulaunch-$(id -u)
 _gl_cache=${_gl_cache:-${XDG_CACHE_HOME:-.cache}/gpulaunch}
 case $_gl_cache in /*) ;; *) _gl_cache=$HOME/${_gl_cache#"~/"} ;; esac
