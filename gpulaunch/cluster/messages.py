@@ -50,7 +50,7 @@ class Warmup(_PreImport):
     """Further modules for the fork server to import. None if nothing will be forked."""
 
 
-Role = Literal["service", "worker", "job"]
+Role = Literal["service", "worker", "transient"]
 
 
 class ProcessSpec(TypedDict):
@@ -60,7 +60,7 @@ class ProcessSpec(TypedDict):
     log: str
     role: Role
     """A start waits for services and workers, and a stop closes the workers first and the services
-    last. A job's processes come and go in between, and whoever starts one also ends it."""
+    last. Transient processes come and go in between, and whoever starts one also ends it."""
     command: list[str]
     """A program and its arguments, unless there is an entry point."""
     entry_point: str | None
@@ -94,7 +94,7 @@ def process_spec(name: str, **fields: Any) -> ProcessSpec:
     usual = ProcessSpec(
         name=name,
         log=name,
-        role="job",
+        role="transient",
         command=[],
         entry_point=None,
         start_method="spawn",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,6 +30,14 @@ def allocation(environ: Mapping[str, str]) -> Hostfile | None:
         if environ.get(variable, "").strip():
             return read(environ, variable)
     return None
+
+
+def gpus_granted_here(environ: Mapping[str, str]) -> int | None:
+    """How many the job has on this node. None if the batch system does not say."""
+    devices = environ.get("CUDA_VISIBLE_DEVICES")
+    if devices is None:
+        return None
+    return len(re.findall(r"(?:^|,)\s*(?:\d|GPU-|MIG-)", devices))
 
 
 def _slurm(environ: Mapping[str, str], variable: str) -> Hostfile:

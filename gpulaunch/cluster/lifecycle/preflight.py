@@ -66,6 +66,7 @@ class StartSpec:
     """The starting controller's own, which serve where a host has them too."""
     sync: SyncSettings = field(default_factory=SyncSettings)
     outlives_login: bool = True
+    gpu_grant: int | None = None
     joins: RunningCluster | None = None
     worker_numbers: Mapping[str, int] = field(default_factory=dict)
     """Those that the cluster has given out before, by name."""
@@ -136,6 +137,7 @@ def new_start_spec(request: Request, outlives_login: bool = True) -> StartSpec:
         likely_workdir=workdir,
         sync=choose_sync(options),
         outlives_login=outlives_login,
+        gpu_grant=request.gpu_grant,
         diagnostics=diagnostics,
     )
 
@@ -267,7 +269,8 @@ async def _probe_hosts(
             done += 1
             report()
         seconds = time.monotonic() - begun
-        return ProbedHost(label, host, facts, python, pool.login.grants_gpus, seconds, code)
+        granted = pool.login.grants_gpus
+        return ProbedHost(label, host, facts, python, granted, seconds, code, spec.gpu_grant)
 
     slow = asyncio.get_running_loop().call_later(_QUIET_START, report)
     try:

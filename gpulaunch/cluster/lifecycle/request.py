@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from gpulaunch.cluster.plan import membership
 from gpulaunch.errors import HostfileError, Problem
 from gpulaunch.hostfile import Host, Hostfile, allocation, parse_hosts, read_hostfile
+from gpulaunch.hostfile.batch import gpus_granted_here
 from gpulaunch.options import (
     Options,
     OptionSource,
@@ -27,6 +28,8 @@ class Request:
     hosts: dict[str, Host]
     """By label, with exactly one master."""
     options: Options
+    gpu_grant: int | None = None
+    """How many GPUs a batch job has on this machine, if the logins will be no part of that job."""
 
 
 def read_hosts(options: Options, reporter: Reporter) -> Hostfile | None:
@@ -80,4 +83,6 @@ def make_request(layers: Sequence[OptionSource], reporter: Reporter, *, is_held:
     flags = stated_in(layers[:1])
     options = options.without_unused(flags, reporter.notice)
     check_consistency(options)
-    return Request(hosts, options)
+    if named or "SLURM_JOB_ID" in os.environ:
+        return Request(hosts, options)
+    return Request(hosts, options, gpus_granted_here(os.environ))

@@ -139,6 +139,8 @@ def _choose_gpus(
     if not allowed:
         hidden = " that CUDA_VISIBLE_DEVICES allows" if facts["driver"]["gpus"] else ""
         raise PlacementError(f"has no GPU{hidden}", f"take it out of the hostfile, {_OR_CPU}")
+    if not listed and options.devices != "all":
+        _require_grant(probed, allowed)
     if listed:
         gpus = resolve(listed, facts["driver"]["gpus"], "devices")
         outside = [gpu["index"] for gpu in gpus if gpu not in allowed]
@@ -171,6 +173,17 @@ def _choose_gpus(
     if unused:
         diagnostics.notice("GPUs", probed.label, f"GPU {', '.join(unused)} left unused")
     return tuple(gpus)
+
+
+def _require_grant(probed: ProbedHost, allowed: Sequence[Gpu]) -> None:
+    """PBS, LSF and Grid Engine do not tell a login which GPUs are its job's."""
+    is_told = "CUDA_VISIBLE_DEVICES" in probed.facts["environment"]
+    if probed.gpu_grant is not None and probed.gpu_grant < len(allowed) and not is_told:
+        raise PlacementError(
+            f"a login sees {plural(len(allowed), 'GPU')}, but the batch job has "
+            f"{probed.gpu_grant} on a node, and the others may be somebody else's",
+            "for one node, use --hosts localhost; else ask for whole nodes, or give --devices",
+        )
 
 
 def _without_failed(gpus: list[Gpu], probed: ProbedHost, diagnostics: Diagnostics) -> list[Gpu]:

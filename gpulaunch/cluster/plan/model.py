@@ -32,6 +32,8 @@ class ProbedHost:
     """How much of the start timeout its probe has used."""
     code: CodeAssignment | None = None
     """Where it will keep the synced directory."""
+    gpu_grant: int | None = None
+    """How many GPUs a batch job has on each node, if this login is no part of that job."""
 
 
 @dataclass(frozen=True)

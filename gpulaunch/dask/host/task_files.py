@@ -9,12 +9,13 @@ take FileNotFoundError for zeros, and `glob` any OSError for no files.
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -84,6 +85,7 @@ class TaskFiles:
                 self._on_file_event(event, arguments)
 
         sys.addaudithook(audit)
+        _report_failed_stats(self._on_missing)
 
     @asynccontextmanager
     async def _run_task(
@@ -162,6 +164,11 @@ class TaskFiles:
             if not (event == "os.mkdir" and os.path.isdir(path)):
                 self._unchecked(self._check, path, writes)
 
+    def _on_missing(self, path: str) -> None:
+        # Tracebacks and warnings look for a function's source, and do without it.
+        if not (getattr(self._is_checking, "now", False) or path.endswith(".py")):
+            self._unchecked(self._check, path, False)
+
     def _unchecked(self, function: Any, *arguments: Any) -> None:
         """Call a function whose own use of files is not a task's."""
         self._is_checking.now = True
@@ -192,6 +199,25 @@ class TaskFiles:
                     task.metadata[USED_OWN_FILES] = True
 
 
+def _report_failed_stats(on_missing: Callable[[str], None]) -> None:
+    """`os.stat` has no audit event, but `os.path.exists` and so zarr 2 go by it."""
+    original = os.stat
+
+    @functools.wraps(original)
+    def stat(path: Any, *, dir_fd: int | None = None, **keywords: Any) -> os.stat_result:
+        try:
+            return original(path, dir_fd=dir_fd, **keywords)
+        except FileNotFoundError:
+            if dir_fd is None:
+                on_missing(os.fsdecode(path))
+            raise
+
+    stat.__module__ = "os"  # So that it is pickled by its name.
+    for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        supporting.add(stat)
+    os.stat = stat
+
+
 def _system_directories() -> list[str]:
     """Those that belong to each machine: its software, and the caches that it was told of."""
     caches = [
@@ -200,5 +226,6 @@ def _system_directories() -> list[str]:
         if ("CACHE" in name or name.endswith("_HOME")) and os.path.isabs(value)
     ]
     compiled = os.path.join(tempfile.gettempdir(), "torchinductor_" + os.environ.get("USER", ""))
-    system = ["/proc", "/sys", "/dev", "/etc", "/run", "/usr", "/lib", "/lib64"]
-    return [*system, sys.prefix, sys.base_prefix, *caches, compiled]
+    system = ["/proc", "/sys", "/dev", "/etc", "/run", "/usr", "/lib", "/lib64", "/bin", "/sbin"]
+    programs = filter(os.path.isabs, os.get_exec_path())
+    return [*system, *programs, sys.prefix, sys.base_prefix, *caches, compiled]

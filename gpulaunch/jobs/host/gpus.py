@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, TypedDict
 from ...cluster.facts import Driver, Gpu, GpuUse
 from ...cluster.host.gpus import reservations
 from ...cluster.host.gpus.driver import fault_of
-from ...cluster.host.gpus.occupancy import Companions, describe_occupant, keeps_jobs_off, occupants
+from ...cluster.host.gpus.occupancy import (
+    Companions,
+    describe_occupant,
+    keeps_reservations_off,
+    occupants,
+)
 from ..messages import AttemptLaunch, JobGpu, JobsAssignment, ProcessLaunch
 from ..spec import JobSpec
 
@@ -82,7 +87,7 @@ class JobGpus:
             return {}
         driver = await self._supervisor.driver.read(max_age)
         use_uuids_beside_lost_gpu(self._host["gpus"], driver["gpus"])
-        workers = [each for each in self._supervisor.processes if each.spec["role"] != "job"]
+        workers = self._supervisor.managed()
         found = find_obstacles(self._host, driver, workers)
         return {slot: found[slot] for slot in slots if slot in found}
 
@@ -103,7 +108,7 @@ def find_obstacles(
             companions = _companions(gpu, driver, workers)
             for occupant in occupants(reading):
                 is_own_agent = occupant["kind"] == "reservation" and occupant["pid"] == os.getpid()
-                if keeps_jobs_off(occupant, reading, companions) and not is_own_agent:
+                if keeps_reservations_off(occupant, reading, companions) and not is_own_agent:
                     obstacles.setdefault(slot, _busy(gpu, describe_occupant(occupant)))
     return obstacles
 

@@ -11,7 +11,7 @@ from directory_helpers import Project
 
 ADVICE = ("gpulaunch exec", "--on-master", "gpulaunch put", "--shared")
 PRELUDE = """
-import glob, json, os, pathlib, sys, tempfile
+import glob, json, os, pathlib, shutil, sys, tempfile
 import dask.array as da, distributed, gpulaunch
 
 def read(path):
@@ -75,6 +75,8 @@ def test_a_task_neither_writes_nor_misses_a_file_of_its_clients_machine(lab):
             found[local] = outcome(da.from_zarr(local).sum().compute)
         found["xarray"] = outcome(xarray.Dataset({"x": ("i", ones)}).to_zarr, "x.zarr")
         found["glob"] = in_task(glob.glob, "r.zarr/*")
+        found["as zarr 2 looks"] = in_task(os.path.isfile, "r.zarr/0")
+        found["exists"] = in_task(lambda: pathlib.Path("/tmp/r.zarr").exists())
         found["listing"] = in_task(os.listdir)
         found["write"] = in_task(write, "new.txt")
         found["write put"] = in_task(write, "data/x.txt")
@@ -102,10 +104,12 @@ def test_a_task_still_has_the_code_the_data_and_its_hosts_own_files(lab):
 
         found = [in_task(read, name) for name in ("config.txt", "data/x.txt", "absent")]
         found.append(in_task(scratch))
+        found.append(in_task(os.path.exists, "absent"))
+        found.append(in_task(lambda: shutil.copy2("config.txt", "/tmp/copy") and read("/tmp/copy")))
         """,
     )
     absent = "FileNotFoundError: [Errno 2] No such file or directory: 'absent'"
-    assert found == ["synced", "put", absent, "from a task"]
+    assert found == ["synced", "put", absent, "from a task", False, "synced"]
 
 
 def test_on_a_shared_disk_it_simply_works(lab, tmp_path):

@@ -4,10 +4,18 @@ import contextlib
 import filecmp
 import os
 import re
+import shutil
 
 import psutil
 import pytest
-from bare_hosts import bytes_sent, read_files, small_disk, stalling_uplink, write_files
+from bare_hosts import (
+    bytes_sent,
+    limit_uplink,
+    read_files,
+    small_disk,
+    stalling_uplink,
+    write_files,
+)
 from lab import wait_until
 
 MEBIBYTE = 2**20
@@ -63,6 +71,58 @@ def test_it_crosses_the_uplink_once_and_a_shared_disk_gets_one_copy(lab, data):
     back = lab.gpulaunch("get", data.name, "--to=back")
     assert back.stdout == "Fetched 1 file (12.0 MiB) into back.\n"
     assert filecmp.cmp(lab.controller.home / "back" / data.name, data, False)
+
+
+@pytest.fixture
+def large(lab):
+    """Enough for a direct connection. `c` has room for it."""
+    path = lab.controller.home / "large"
+    path.write_bytes(os.urandom(MEBIBYTE) * 70)
+    yield path
+    lab["c"].path("/tmp/work/large").unlink(missing_ok=True)
+    shutil.rmtree(lab.controller.home / "large-back", ignore_errors=True)
+
+
+def there_and_back(lab, large, interfere=lambda command: None):
+    """Returns the log of both commands."""
+    log = ""
+    for words in (["put"], ["get", "--to=large-back"]):
+        command = lab.spawn(*words, "large", "--host=c", "-v")
+        interfere(command)
+        log += command.communicate(timeout=120)[1]
+        assert command.returncode == 0, log
+    assert filecmp.cmp(lab.controller.home / "large-back/large", large, False)
+    return log
+
+
+def test_much_goes_over_a_direct_connection(lab, large):
+    log = there_and_back(lab, large)
+    assert "receive_directly done" in log and "send_directly done" in log
+    assert log.count("take_batch done") == 2 and "read_files" not in log  # Only the manifest.
+
+
+def test_much_goes_through_ssh_behind_a_firewall(lab, large):
+    chain = "add chain inet t c { type filter hook input priority 0; }"
+    rule = "add rule inet t c tcp flags == syn tcp dport != 22 drop"
+    lab["c"].run("nft", f"add table inet t; {chain}; {rule}")
+    log = there_and_back(lab, large)
+    lab["c"].run("nft", "delete table inet t")
+    assert "_directly" not in log
+
+
+def test_ssh_takes_over_from_a_direct_connection_that_breaks(lab, large):
+    def cut(command):
+        next(line for line in command.stderr if "_directly ..." in line)
+        lab["c"].run(
+            "ss", "--kill", "state", "established", "sport != 22 and dst", lab.controller.address
+        )
+
+    for computer in (lab.controller, lab["c"]):
+        limit_uplink(computer, "300mbit")
+    log = there_and_back(lab, large, cut)
+    for computer in (lab.controller, lab["c"]):
+        computer.run("tc", "qdisc", "delete", "dev", "eth0", "root")
+    assert "take_batch done" in log and "read_files done" in log
 
 
 def test_a_directory_that_is_a_link_to_another_disk_is_filled_there(lab):

@@ -130,6 +130,26 @@ def test_a_rewritten_file_is_read_anew(shared):
         assert shared.b("Path('f').read_text()") == content
 
 
+def test_what_was_read_ahead_is_never_stale(shared):
+    shared.a("f = open('f', 'wb', buffering=0); f.write(bytes(8 * 2**20))")
+    shared.b("f = open('f', 'rb', buffering=0); block = mmap.mmap(-1, 2**20)")
+    read = "block[: f.readinto(block)].strip(b'\\0').decode()"
+    assert [shared.b(read) for _ in range(4)] == [""] * 4
+    for number in range(4, 7):
+        shared.a(f"os.pwrite(f.fileno(), b'new', {number} * 2**20 + 7)")
+        assert shared.b(read) == "new"
+    shared.a("f.truncate(7 * 2**20)")
+    assert shared.b("f.readinto(block)") == 0
+
+
+def test_a_large_write_never_shows_a_hole(shared):
+    shared.b("f = open('f', 'wb', buffering=0)")
+    shared.b.begin("f.write(b'x' * 2**26)")
+    shared.a("f = open('f', 'rb', buffering=0); holes = 0")
+    shared.a("while f.tell() < 2**26: holes += f.read(2**18).count(0)")
+    assert (shared.b.result(), shared.a("holes")) == (2**26, 0)
+
+
 @BOTH_KERNELS
 def test_appends_from_all_hosts_are_whole(shared):
     pythons = {"a": shared.a, "b": shared.b, "c": shared.c}

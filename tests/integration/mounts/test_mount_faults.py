@@ -59,6 +59,25 @@ def test_cut_connections_apply_nothing_twice(hosts):
         assert a.run("flock", "-n", log.name, "true", cwd=export.directory, check=False).returncode
 
 
+def test_large_reads_and_writes_outlast_cut_connections(hosts):
+    a, b = hosts
+    with Export(a) as export:
+        python = export.python(b, export.mount(b))
+        python("data = os.urandom(2**23); rounds = []")
+        python.begin(
+            "while not os.path.exists('done'):"
+            "  Path('f').write_bytes(data); rounds.append(Path('f').read_bytes() == data);"
+            "  Path('rounds').write_text('.' * len(rounds))"
+        )
+        rounds = a.path(f"{export.directory}/rounds")
+        for count in range(1, 9):
+            wait_until(lambda n=count: rounds.exists() and rounds.stat().st_size >= n, "a round")
+            b.run("ss", "--kill", "dport", export.port)
+        a.path(f"{export.directory}/done").touch()
+        assert python.result() is None
+        assert python("all(rounds)") is True
+
+
 def test_a_partition_delays_and_leaves_callers_killable(module_lab, hosts):
     a, b = hosts
     with Export(a) as export:

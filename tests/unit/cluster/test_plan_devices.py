@@ -1,5 +1,7 @@
 """Which GPUs get a worker, and what each worker sees."""
 
+import dataclasses
+
 import pytest
 from made_up_hosts import GiB, devices, make_gpu, make_host, make_plan, make_process, said, specs
 
@@ -233,3 +235,14 @@ def test_an_unhealthy_gpu_is_warned_of_with_the_way_round_it():
     assert "devices=none" in said(make_plan(make_host("a devices=3", gpus)), "warning")
     beside_a_lost_one = make_plan(make_host("a", [*gpus, make_gpu(4, error="GPU is lost")]))
     assert "devices=0,2 " in said(beside_a_lost_one)
+
+
+def test_a_login_takes_no_gpu_that_its_batch_job_may_lack():
+    def plan(grant, environment=None, **options):
+        host = make_host(gpus=4, environment=environment or {})
+        return make_plan(dataclasses.replace(host, gpu_grant=grant), **options)
+
+    assert "a login sees 4 GPUs, but the batch job has 2 on a node" in said(plan(2))
+    assert len(devices(plan(4))) == 4
+    assert list(devices(plan(2, devices="1,3"))) == ["a-gpu1", "a-gpu3"]
+    assert list(devices(plan(1, {"CUDA_VISIBLE_DEVICES": "2"}))) == ["a-gpu2"]

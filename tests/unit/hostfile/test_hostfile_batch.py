@@ -4,6 +4,7 @@ import pytest
 
 from gpulaunch.errors import HostfileError
 from gpulaunch.hostfile import Host, allocation
+from gpulaunch.hostfile.batch import gpus_granted_here
 
 
 @pytest.mark.parametrize("environ", [{}, {"SLURM_JOB_NODELIST": "", "SLURM_CONF": "/etc/x"}])
@@ -52,3 +53,11 @@ def test_grid_engine(tmp_path):
 def test_error_names_the_variable(variable, value):
     with pytest.raises(HostfileError, match=rf"\${variable}"):
         allocation({variable: value})
+
+
+@pytest.mark.parametrize(
+    ("devices", "count"), [("0,3", 2), ("GPU-1a, GPU-2b", 2), ("", 0), ("-1", 0), ("NoDevFiles", 0)]
+)
+def test_the_granted_gpus_are_counted(devices, count):
+    assert gpus_granted_here({"CUDA_VISIBLE_DEVICES": devices}) == count
+    assert gpus_granted_here({}) is None

@@ -130,7 +130,7 @@ class Agent:
         self, lease: float | None, can_detach: bool, files: dict[str, bytes], env: dict[str, str]
     ) -> None:
         self._refuse_if_stopping()
-        self.supervisor.launcher.job_env = env
+        self.supervisor.launcher.cluster_env = env
         self._directory.store(files)
         self._directory.import_from_memory()  # Not earlier: a start is faster with the bytecode.
         if rundir.RECORD in files and isinstance(self.link, Coordinator):
@@ -264,7 +264,9 @@ class Agent:
         self._log.event(f"{old} was replaced by someone; now using {new}", alarm=True)
         launcher = self.supervisor.launcher
         launcher.discard_fork_server("lost its directory")
-        launcher.job_env = {k: v.replace(str(old), str(new)) for k, v in launcher.job_env.items()}
+        launcher.cluster_env = {
+            k: v.replace(str(old), str(new)) for k, v in launcher.cluster_env.items()
+        }
         running = [
             p
             for p in self.supervisor.managed()
@@ -335,7 +337,7 @@ class Agent:
         self.changed.fire()
 
     async def _shut_down(self, stop: Stop) -> None:
-        """Workers end first, then jobs, which may be fetching results, and services last."""
+        """Workers end first, then transient processes, which may need the services."""
         for task in self._tasks:
             task.cancel()
         if self._launcher:

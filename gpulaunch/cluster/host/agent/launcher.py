@@ -40,7 +40,7 @@ class Launcher:
         self.log = log
         self.run = directory.run
         self.has_pre_imports = bool(warmup.get("pre_import"))
-        self.job_env: dict[str, str] = {}
+        self.cluster_env: dict[str, str] = {}
         """The variables that lead a command to the cluster, known once the start is committed."""
         self.run_directory = directory
         self.warmup = warmup
@@ -149,7 +149,7 @@ class Launcher:
         workdir = workdir or self.assignment["workdir"]
         # A job must find the variables under which the fork server has imported its modules.
         base = self._env if self.has_pre_imports else self._stated_env
-        env = {"PYTHONFAULTHANDLER": "1", **base, **self.job_env, "PWD": workdir, **extra}
+        env = {"PYTHONFAULTHANDLER": "1", **base, **self.cluster_env, "PWD": workdir, **extra}
         env = activated(self.python, env, env)  # The job may have its own search paths.
         if "PATH" in extra or not self._is_python_on_path:
             prepend_path(env, "PATH", os.path.dirname(self.python["executable"]))

@@ -56,7 +56,7 @@ class SupervisedProcess:
 
     def __init__(self, supervisor: Supervisor, spec: ProcessSpec) -> None:
         self.spec = spec
-        self.log = Log(spec["log"], supervisor.launcher.log.directory, spec["role"] == "job")
+        self.log = Log(spec["log"], supervisor.launcher.log.directory, spec["role"] == "transient")
         self.state: ProcessState = "starting"
         self.reason: str | None = None
         self.attempt: Attempt | None = None
@@ -251,7 +251,8 @@ class Supervisor:
 
     def managed(self, names: Iterable[str] | None = None) -> list[SupervisedProcess]:
         """The services and workers, or those with these names."""
-        found = {each.spec["name"]: each for each in self.processes if each.spec["role"] != "job"}
+        lasting = (each for each in self.processes if each.spec["role"] != "transient")
+        found = {each.spec["name"]: each for each in lasting}
         return [found[name] for name in (found if names is None else names)]
 
     def gpu_claims(self) -> list[GpuClaim]:

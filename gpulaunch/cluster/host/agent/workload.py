@@ -99,7 +99,7 @@ class HostWorkload:
         """The stop has begun."""
 
     async def close(self, grace: float | None) -> None:
-        """End its processes of the role `job`. Without a `grace`, each gets its own."""
+        """End its transient processes. Without a `grace`, each gets its own."""
 
     async def on_stopped(self) -> None:
         """This host has stopped and, in the coordinator, so have all that could be reached."""

@@ -1,7 +1,7 @@
 """Who is on a GPU, and whom that keeps off it.
 
 `occupants` gives the facts. `gpulaunch gpus` calls a GPU free if it has none. A start and a job
-each put up with some, as `keeps_workers_off` and `keeps_jobs_off` say.
+each put up with some, as `keeps_workers_off` and `keeps_reservations_off` say.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def keeps_workers_off(occupant: Occupant) -> bool:
     return occupant["cluster"] is not None or not occupant["mine"]
 
 
-def keeps_jobs_off(occupant: Occupant, gpu: Gpu, companions: Companions) -> bool:
+def keeps_reservations_off(occupant: Occupant, gpu: Gpu, companions: Companions) -> bool:
     """A job has its GPU to itself, apart from `companions`. The cluster's other jobs are none."""
     if occupant["kind"] == "reservation" or gpu["is_exclusive"]:
         return True
