@@ -5,7 +5,6 @@
 The seed fixes the faults, their victims and the data; the timing is the machine's.
 """
 
-import argparse
 import contextlib
 import hashlib
 import json
@@ -13,16 +12,15 @@ import random
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 from chaos_mounts import FAULTS, MountFaults
+from chaos_script import Counts, main
 from faults import STRAYS, Session, commands, find, is_alive, own_files, start, status_when
 from job_helpers import jobs, submit
-from lab import CHECKOUT, Lab, wait_until
+from lab import CHECKOUT, wait_until
 
 HOSTS = ("a", "b", "c")
 GPUS = 2
@@ -77,8 +75,7 @@ def expected(seeds):
 
 
 @dataclass
-class Figures:
-    faults: Counter = field(default_factory=Counter)
+class Figures(Counts):
     wrong_results: int = 0
     processes_left: int = 0
     files_left: int = 0
@@ -89,10 +86,6 @@ class Figures:
     jobs_run_twice: int = 0
     """At once, or on a GPU that another job held, or again after they had succeeded."""
     jobs_left_running: int = 0
-
-    @property
-    def harm(self):
-        return {key: value for key, value in vars(self).items() if key != "faults"}
 
 
 class Bystanders:
@@ -420,23 +413,5 @@ DECK = [
 """Shuffled, and dealt to its end before it is shuffled again."""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=1)
-    arguments, begun = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, Lab(shared=[folder]) as lab:
-        try:
-            chaos = Chaos(lab, arguments.seed, Path(folder))
-            figures = chaos.run(arguments.rounds, lambda line: print(line, flush=True))
-        except AssertionError:
-            print(lab.gpulaunch("logs", "-n", "150", check=False).stdout, file=sys.stderr)
-            raise
-    print(f"{arguments.rounds} rounds, seed {arguments.seed}, {time.monotonic() - begun:.0f} s")
-    for name, count in (*sorted(figures.faults.items()), *figures.harm.items()):
-        print(f"{count:4} {name.replace('_', ' ')}")
-    return int(any(figures.harm.values()))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(Chaos, __doc__, 200, ["logs", "-n", "150"]))

@@ -5,20 +5,18 @@
 The seed fixes each fault and when it comes, which may be in the middle of a `submit`.
 """
 
-import argparse
 import random
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
+from chaos_script import Counts, main
 from faults import find, start
 from job_helpers import jobs
-from lab import CHECKOUT, Lab, wait_until
+from lab import CHECKOUT, wait_until
 
 HOSTS = ("a", "b", "c")
 LATEST_FAULT = 6.0
@@ -42,8 +40,7 @@ esac
 
 
 @dataclass
-class Figures:
-    faults: Counter = field(default_factory=Counter)
+class Figures(Counts):
     jobs_lost: int = 0
     """Numbered jobs that are forgotten, or did not succeed even after a `retry`."""
     jobs_harmed: int = 0
@@ -51,10 +48,6 @@ class Figures:
     jobs_run_twice: int = 0
     """At once, or under one attempt's number, or more often than their retries allow."""
     wrong_files: int = 0
-
-    @property
-    def harm(self):
-        return {key: value for key, value in vars(self).items() if key != "faults"}
 
 
 class QueueChaos:
@@ -161,23 +154,5 @@ FAULTS = [
 ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=1)
-    arguments, begun = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, Lab(shared=[folder]) as lab:
-        chaos = QueueChaos(lab, arguments.seed, Path(folder))
-        try:
-            figures = chaos.run(arguments.rounds, lambda line: print(line, flush=True))
-        finally:
-            if sys.exc_info()[0] or any(chaos.figures.harm.values()):
-                print(lab.gpulaunch("jobs", "--json", check=False).stdout, file=sys.stderr)
-    print(f"{arguments.rounds} rounds, seed {arguments.seed}, {time.monotonic() - begun:.0f} s")
-    for name, count in (*sorted(figures.faults.items()), *figures.harm.items()):
-        print(f"{count:4} {name.replace('_', ' ')}")
-    return int(any(figures.harm.values()))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(QueueChaos, __doc__, 100, ["jobs", "--json"]))
