@@ -32,7 +32,7 @@ class RunDirectory:
         self.run = run
         self.path = path
         self.manifest = rundir.new_manifest(run)
-        self._restorable = self._read("**/*.py")
+        self._restorable = self._read(suffix=".py")
         self._server: asyncio.Server | None = None
         self._lock: int | None = None
         self._write_manifest()
@@ -59,7 +59,7 @@ class RunDirectory:
         sys.path[:] = [entry for entry in sys.path if entry != str(self.path)]
 
     def user_files(self) -> dict[str, bytes]:
-        return self._read(f"{rundir.UPLOADS}/**/*") | self._read(f"{rundir.PRELOADS}/**/*")
+        return self._read(rundir.UPLOADS) | self._read(rundir.PRELOADS)
 
     async def claim(self) -> None:
         """Become the one cluster of this name here. Two that claim at once both step back."""
@@ -156,12 +156,15 @@ class RunDirectory:
             self.manifest["claimed"] = claimed
         rundir.write_private(self.path / rundir.MANIFEST, json.dumps(self.manifest).encode())
 
-    def _read(self, pattern: str) -> dict[str, bytes]:
-        return {
-            str(path.relative_to(self.path)): path.read_bytes()
-            for path in self.path.glob(pattern)
-            if path.is_file() and "__pycache__" not in path.parts
-        }
+    def _read(self, top: str = "", suffix: str = "") -> dict[str, bytes]:
+        """The files below that folder. Every start waits for this, and `glob` takes much longer."""
+        files = {}
+        for folder, folders, names in os.walk(self.path / top):
+            folders[:] = [name for name in folders if name != "__pycache__"]
+            for path in (f"{folder}/{name}" for name in names if name.endswith(suffix)):
+                with open(path, "rb", 0) as file:
+                    files[path.removeprefix(f"{self.path}/")] = file.read()
+        return files
 
 
 def _touch(*directories: Path) -> None:
