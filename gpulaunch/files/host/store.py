@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import os
@@ -17,7 +16,7 @@ from ...base.locks import IN_USE, lock
 from ...base.rpc import RemoteError
 from .batches import Batch, Outgoing, Piece, pack, unpack
 from .disk import is_within
-from .manifest import Entry, ManifestRoot, decode_part, digest_of
+from .manifest import Entry, Hasher, ManifestRoot, decode_part, digest_of
 
 _PARTIAL = ".partial"
 _CHUNK = 2**20
@@ -25,8 +24,6 @@ _DURABLE = ".durable"
 """It holds the time before which all objects have been synced."""
 _CLOCK_TOLERANCE = 10**8
 _SYNCS_AT_ONCE = 32
-_WORTH_A_THREAD = 2**18
-_HASHING = ThreadPoolExecutor()
 
 
 class ChangedObjectError(RemoteError):
@@ -164,7 +161,7 @@ class ObjectWriter:
         self._wanted = wanted
         self._draft = store.path(f"draft.{os.urandom(4).hex()}")
         self._file: BinaryIO | None = None
-        self._hasher = hashlib.sha256()
+        self._hasher = Hasher(0)
 
     def write(self, batch: bytes) -> None:
         for piece in unpack(batch):
@@ -200,25 +197,17 @@ class ObjectWriter:
         file = self._file = self._file or self._begin(piece)
         if not file:
             return
-        self._write_and_hash(file, piece.data)
+        self._hasher.update(piece.data)
+        file.write(piece.data)
         if not piece.is_last:
             return
         self._file = None
         with file:
             file.flush()
-            if self._hasher.hexdigest() != piece.key:
+            if self._hasher.finish() != piece.key:
                 os.unlink(file.name)
                 raise ChangedObjectError(piece.key)
             self._give_name(file.name, piece.key, file.tell())
-
-    def _write_and_hash(self, file: BinaryIO, data: memoryview) -> None:
-        if len(data) < _WORTH_A_THREAD:
-            self._hasher.update(data)
-            file.write(data)
-            return
-        hashing = _HASHING.submit(self._hasher.update, data)
-        file.write(data)
-        hashing.result()
 
     def _begin(self, piece: Piece) -> BinaryIO | None:
         """None if what comes before the piece is not here to go on with.
@@ -227,7 +216,7 @@ class ObjectWriter:
         chain. If the object is still missing after this round, the next one asks for it.
         """
         path = self._store.path(piece.key)
-        self._hasher = hashlib.sha256()
+        self._hasher = Hasher(self._wanted[piece.key])
         try:
             file = lock(Path(path + _PARTIAL), 0)
         except BlockingIOError:  # Another start is receiving the same object.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import io
 import json
 import marshal
@@ -19,7 +18,14 @@ from typing import Any, NamedTuple
 from gpulaunch.base.debug import ignoring
 from gpulaunch.cache import cache_entry, store
 from gpulaunch.files.host.batches import Outgoing
-from gpulaunch.files.host.manifest import Entry, ManifestRoot, decode_part, digest_of, encode_part
+from gpulaunch.files.host.manifest import (
+    Entry,
+    Hasher,
+    ManifestRoot,
+    decode_part,
+    digest_of,
+    encode_part,
+)
 
 from .scan import Source
 
@@ -30,9 +36,10 @@ _LARGE_FILE = 8 * 2**20
 _SETTLING_TIME = 2 * 10**9
 """A file that was written this recently could be written again without a change to its times."""
 _READERS = min(os.cpu_count() or 1, 8)
-_CHUNK = 2**18
+_CHUNK = 2**20
 _SMALL_FILE = 2**16
 _TREES_CACHED = 50
+_CACHE_FORMAT = 2
 _WITHOUT_REFERENCES = 2
 """The version of marshal's format in which equal values give equal bytes."""
 
@@ -88,7 +95,7 @@ async def make_manifest(
 
     The files that may name `prefix` are searched for it.
     """
-    cache = cache_entry("manifests", (name, prefix, keeps_times))
+    cache = cache_entry("manifests", (_CACHE_FORMAT, name, prefix, keeps_times))
     known = dict[str, Any]()
     with ignoring(OSError, EOFError, ValueError):
         known = marshal.loads(cache.read_bytes())
@@ -162,7 +169,7 @@ class _Reader:
         origin = source.origin
         if source.kind != "file":
             return Entry(source.path, source.kind, os.fsdecode(origin), mode=source.mode)
-        hasher = hashlib.sha256()
+        hasher = Hasher(source.size)
         size = 0
         names_prefix = False
         tail = b""
@@ -177,5 +184,5 @@ class _Reader:
                     tail = chunk[-len(self._prefix) :]
         modified = source.modified if self._keeps_times else 0
         return Entry(
-            source.path, "file", hasher.hexdigest(), size, source.mode, modified, names_prefix
+            source.path, "file", hasher.finish(), size, source.mode, modified, names_prefix
         )

@@ -3,5 +3,5 @@
 program ─ kernel ─ `client` ─ `channel` ═ TLS ═ `server` ─ `operations` ─ a real directory
 
 The client passes the kernel's FUSE requests on as they are. Neither it nor the kernel keeps a name,
-an attribute or a write for later, so no answer can be stale.
+an attribute or data beyond the system call that it is for, so no answer can be stale.
 """

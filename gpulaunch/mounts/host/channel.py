@@ -33,7 +33,7 @@ After the request come the handles of the files that have been closed since the 
 """
 CHANNELS = 8
 """For the kernel's requests. The next one has the heartbeats."""
-BULK_CHANNELS = range(CHANNELS + 1, CHANNELS + 5)
+READ_AHEAD_CHANNELS = range(CHANNELS + 1, CHANNELS + 3)
 SAME_AGAIN = fuse.reply(0, error=errno.EALREADY)
 """Stands for a large reply that is the same as the channel's last."""
 LARGE = 2**16
@@ -137,33 +137,29 @@ class Channel:
                 on_delay()
             return receive(connection, self._buffer, on_delay or bool)
 
-        self._number += 1
-        PREFIX.pack_into(message, 0, len(message), self._number)
-        return self._insist(exchange)
+        return self._insist(message, exchange)
 
-    def call_if(
-        self, request: bytes, data: memoryview, condition: Callable[[], bool]
-    ) -> memoryview | None:
+    def call_if(self, message: memoryview, condition: Callable[[], bool]) -> memoryview | None:
         """As `call`. The last byte waits for the condition, and so the server cannot begin."""
 
         def exchange(connection: TlsSocket) -> memoryview | None:
-            connection.send(prefix, request, data[:-1])
+            connection.send(message[:-1])
             if not condition():
                 self._disconnect()
                 return None
-            connection.send(data[-1:])
+            connection.send(message[-1:])
             return receive(connection, self._buffer)
 
-        self._number += 1
-        prefix = PREFIX.pack(PREFIX.size + len(request) + len(data), self._number)
-        return self._insist(exchange)
+        return self._insist(message, exchange)
 
     def ask(self, request: bytes) -> memoryview:
         """As `call`, for a request of the client's own."""
         return self.call(memoryview(bytearray(PREFIX.size) + request))
 
-    def _insist(self, exchange: Callable[[TlsSocket], T]) -> T:
+    def _insist(self, message: memoryview, exchange: Callable[[TlsSocket], T]) -> T:
         """This outlasts any outage. It is for the client as a whole to give up."""
+        self._number += 1
+        PREFIX.pack_into(message, 0, len(message), self._number)
         was_silent = False
         while True:
             try:

@@ -20,8 +20,9 @@ from dataclasses import dataclass
 from ...base import timeouts
 from ...base.debug import ignoring
 from . import channel, fuse
-from .bulk import Bulk, is_bulk
 from .channel import PREFIX, Channel, Channels, Greeting, Lost
+from .long_reads import LongReads, is_long_read
+from .long_writes import PIECE, LongWrites, is_piece
 from .polling import is_readable_soon
 from .readers import Readers
 
@@ -73,7 +74,9 @@ class Client:
         self._heartbeats = Channel(address, tls, greeting.copy())
         self._heartbeats.connect(timeouts.PORT_PROBE)
         self._channels = Channels(map(new_channel, range(channel.CHANNELS)))
-        self._bulk = Bulk(list(map(new_channel, channel.BULK_CHANNELS)), self._tell_kernel)
+        ahead = map(new_channel, channel.READ_AHEAD_CHANNELS)
+        self._long_reads = LongReads(ahead, self._tell_kernel)
+        self._long_writes = LongWrites(self._channels, self._tell_kernel)
         self._patience = patience
         self._last_heard = time.monotonic()
         self._failure: Exception | None = None
@@ -156,24 +159,30 @@ class Client:
 
     def _handle(self, buffer: memoryview, size: int) -> None:
         _, opcode, unique, node, pid = fuse.IN_HEADER.unpack_from(buffer, PREFIX.size)
-        if self._handle_here(opcode, unique, node, buffer[_BODY:size]):
+        body = buffer[_BODY:size]
+        if self._handle_here(opcode, unique, node, body):
             return
         is_alone = not self._waiting
         waiting = self._waiting[unique] = _Waiting(pid, time.monotonic())
-        is_in_bulk = is_alone and is_bulk(buffer[PREFIX.size :])
-        is_lock = opcode in (fuse.SETLK, fuse.SETLKW)
-        is_quick = is_alone and size < channel.LARGE and not (is_in_bulk or is_lock)
-        message = buffer[:size] if is_in_bulk else self._with_closed(buffer, size)
-        if not is_quick:
+        if not is_alone or size >= channel.LARGE:
             self._readers.relieve()
-        if opcode in (fuse.FLUSH, fuse.RELEASE):
+        if not (is_alone or is_piece(opcode, body)):
+            self._long_writes.wait()
+        if not is_alone and opcode in (fuse.FLUSH, fuse.RELEASE):
             self._wait_for_abandoned(waiting.since)
-        if is_in_bulk:
-            self._bulk.answer(message[PREFIX.size :])
-        elif is_lock:
-            self._lock(message, waiting)
+        error = self._long_writes.error_for(opcode, body)
+        if error:
+            self._tell_kernel(fuse.reply(unique, error=error))
+        elif is_piece(opcode, body):
+            self._long_writes.send(unique, buffer[:size])
+        elif is_alone and is_long_read(opcode, body):
+            self._readers.relieve()
+            self._long_reads.answer(unique, node, body)
+        elif opcode in (fuse.SETLK, fuse.SETLKW):
+            self._readers.relieve()
+            self._lock(self._with_closed(buffer, size), waiting)
         else:
-            self._pass_on(opcode, message, is_quick)
+            self._pass_on(opcode, self._with_closed(buffer, size), is_alone)
         self._waiting.pop(unique, None)
 
     def _with_closed(self, buffer: memoryview, size: int) -> memoryview:
@@ -185,9 +194,9 @@ class Client:
         size += len(handles)
         return buffer[:size]
 
-    def _pass_on(self, opcode: int, message: memoryview, is_quick: bool) -> None:
+    def _pass_on(self, opcode: int, message: memoryview, is_alone: bool) -> None:
         used = self._channels.take()
-        reply = used.call(message, self._readers.relieve if is_quick else None)
+        reply = used.call(message, self._readers.relieve if is_alone else None)
         if opcode in (fuse.OPEN, fuse.CREATE) and len(reply) > fuse.OUT_HEADER.size:
             self._choose_caching(message, reply)
         if opcode != fuse.NOTHING:
@@ -201,9 +210,9 @@ class Client:
 
     def _handle_here(self, opcode: int, unique: int, node: int, body: memoryview) -> bool:
         """Returns whether the request needs no server."""
-        if opcode == fuse.FLUSH:  # Every write has arrived already, so only locks are left.
+        if opcode == fuse.FLUSH:  # As a rule every write has arrived, so only locks are left.
             _, owner = fuse.FLUSH_IN.unpack_from(body)
-            if self._lockers.pop((node, owner), None):
+            if self._lockers.pop((node, owner), None) or self._long_writes.has_news:
                 return False
             self._tell_kernel(fuse.reply(unique))
         elif opcode in (fuse.RELEASE, fuse.RELEASEDIR):
@@ -211,7 +220,7 @@ class Client:
             for key, first in list(self._lockers.items()):
                 if first == handle:
                     self._lockers.pop(key, None)
-            if self._waiting or len(self._closed) == _MOST_CLOSED:
+            if self._waiting or self._long_writes.has_news or len(self._closed) == _MOST_CLOSED:
                 return False
             with self._closing:
                 self._closed.append(fuse.U64.pack(handle))
@@ -253,7 +262,7 @@ class Client:
             readahead,
             flags & 0xFFFFFFFF,
             *(channel.CHANNELS, channel.CHANNELS),  # Requests in the background.
-            fuse.MOST_BYTES,
+            PIECE,
             1,  # Times are exact to the nanosecond.
             fuse.MOST_BYTES // mmap.PAGESIZE,
             flags >> 32,

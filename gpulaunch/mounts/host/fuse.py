@@ -112,9 +112,6 @@ def reply(unique: int, body: bytes = b"", error: int = 0) -> bytes:
     return OUT_HEADER.pack(OUT_HEADER.size + len(body), -error, unique) + body
 
 
-def request(
-    opcode: int, node: int = ROOT, body: bytes = b"", unique: int = 0, following: int = 0
-) -> bytes:
-    """A request that does not come from the kernel. So many more bytes of its body may follow."""
-    length = IN_HEADER.size + len(body) + following
-    return IN_HEADER.pack(length, opcode, unique, node, 0) + body
+def request(opcode: int, node: int = ROOT, body: bytes = b"", unique: int = 0) -> bytes:
+    """A request that does not come from the kernel."""
+    return IN_HEADER.pack(IN_HEADER.size + len(body), opcode, unique, node, 0) + body

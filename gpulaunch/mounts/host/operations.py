@@ -232,9 +232,15 @@ class Operations:
             _swap(found.st_uid, self._uids),
             _swap(found.st_gid, self._gids),
             0,  # No device can be opened here.
-            # Programs size their buffers by this. The kernel pins all of one for each read.
-            _SMALL_FILE if 0 < found.st_size < _SMALL_FILE else fuse.MOST_BYTES,
+            _block_size(found.st_size),
         )
+
+
+def _block_size(size: int) -> int:
+    """Programs size their buffers by this, and each one costs a round trip."""
+    if not size:  # It is about to be written, and only a long write keeps the link busy.
+        return 8 * fuse.MOST_BYTES
+    return _SMALL_FILE if size < _SMALL_FILE else fuse.MOST_BYTES  # A read pins all of its buffer.
 
 
 def _name(body: memoryview) -> bytes:

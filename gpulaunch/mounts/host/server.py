@@ -39,7 +39,7 @@ class _Session:
         self.last_heard = time.monotonic()
         self.has_ended = False
         self._operations = operations
-        self._last = [_LastAnswer() for _ in range(channel.BULK_CHANNELS.stop)]
+        self._last = [_LastAnswer() for _ in range(channel.READ_AHEAD_CHANNELS.stop)]
 
     def answer(self, channel_number: int, message: memoryview) -> bytes | None:
         """None for what an earlier connection delivers late, and once the session has ended."""

@@ -142,6 +142,14 @@ def test_what_was_read_ahead_is_never_stale(shared):
     assert shared.b("f.readinto(block)") == 0
 
 
+@BOTH_KERNELS
+def test_a_long_write_has_arrived_when_it_returns(shared):
+    shared.b("f = open('f', 'w+b', buffering=0)")
+    for number in range(1, 20):
+        shared.b("f.write(bytes(2**22))")
+        assert shared.a("os.path.getsize('f')") == number * 2**22
+
+
 def test_a_large_write_never_shows_a_hole(shared):
     shared.b("f = open('f', 'wb', buffering=0)")
     shared.b.begin("f.write(b'x' * 2**26)")

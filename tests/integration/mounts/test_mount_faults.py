@@ -10,6 +10,8 @@ from chaos_mounts import FAULTS, MountFaults
 from lab import wait_until
 from mount_helpers import Export
 
+from gpulaunch.mounts.host.long_writes import PIECE
+
 DEAD = {"ENOTCONN", "ECONNABORTED"}
 
 
@@ -29,10 +31,24 @@ def test_a_full_disk_is_an_error_of_the_write_itself(hosts):
     with Export(a, directory="/tmp/small") as export:
         python = export.python(b, export.mount(b))
         python("f = open('f', 'wb', buffering=0)")
-        assert python("f.write(bytes(2**21))") == 2**20
+        assert python("f.write(bytes(600_000)) + f.write(bytes(600_000))") == 2**20
         assert python("f.write(b'more')") == "ENOSPC"
         python("f.close(); os.unlink('f')")
         wait_until(lambda: python("Path('g').write_bytes(bytes(1000))") == 1000, "room")
+
+
+@pytest.mark.parametrize("size", [2**21, 2 * PIECE, 2**25])
+def test_a_long_write_to_a_full_disk_is_never_lost_in_silence(hosts, size):
+    a, b = hosts
+    small_disk(a, f"/tmp/{size}", "1m")
+    with Export(a, directory=f"/tmp/{size}") as export:
+        python = export.python(b, export.mount(b))
+        python("f = os.open('f', os.O_WRONLY | os.O_CREAT)")
+        written = python(f"os.write(f, bytes({size}))")
+        assert written < size or size == 2 * PIECE
+        failing = ("os.write(f, b'more')", "os.fsync(f)", "os.close(f)")
+        assert list(map(python, failing)) == ["ENOSPC"] * 3
+        assert python("Path('f').write_bytes(b'anew')") == 4
 
 
 def test_cut_connections_apply_nothing_twice(hosts):

@@ -1,6 +1,8 @@
 """From a directory to a manifest, through batches and a store, and back to a directory."""
 
 import asyncio
+import hashlib
+import itertools
 import os
 import random
 import subprocess
@@ -15,6 +17,7 @@ from gpulaunch.cluster.state.record import SyncSettings
 from gpulaunch.errors import InputError
 from gpulaunch.files import code
 from gpulaunch.files.host import batches
+from gpulaunch.files.host import manifest as formats
 from gpulaunch.files.host.checkout import Checkout
 from gpulaunch.files.host.manifest import Entry
 from gpulaunch.files.host.project import with_links
@@ -102,7 +105,27 @@ async def test_what_the_users_code_wrote_is_never_replaced_or_deleted(tmp_path, 
     assert read_files(checkout.directory) == written
 
 
-async def test_an_interrupted_file_resumes_and_a_changed_one_is_refused(tmp_path, store):
+@pytest.mark.parametrize("seed", range(5))
+def test_a_huge_files_digest_is_the_same_however_it_is_cut(monkeypatch, seed):
+    monkeypatch.setattr(formats, "_HUGE", 100)
+    monkeypatch.setattr(formats, "_BLOCK", 64)
+    rng = random.Random(seed)
+    content = rng.randbytes(rng.choice([101, 128, 1000]))
+    blocks = (content[start : start + 64] for start in range(0, len(content), 64))
+    expected = hashlib.sha3_256(b"".join(hashlib.sha256(each).digest() for each in blocks))
+    hasher = formats.Hasher(len(content))
+    cuts = sorted(rng.choices(range(len(content) + 1), k=8))
+    for start, end in itertools.pairwise([0, *cuts, len(content)]):
+        hasher.update(content[start:end])
+    assert hasher.finish() == formats.digest_of(content) == expected.hexdigest()
+    assert formats.digest_of(content[:100]) == hashlib.sha256(content[:100]).hexdigest()
+
+
+@pytest.mark.parametrize("huge", [2**20, 2**30])
+async def test_an_interrupted_file_resumes_and_a_changed_one_is_refused(
+    tmp_path, store, monkeypatch, huge
+):
+    monkeypatch.setattr(formats, "_HUGE", huge)
     (file := tmp_path / "file").write_bytes(os.urandom(5 * 2**20))
     manifest = await make_manifest(Scanner().scan(str(file), "file"), "file")
     await send(manifest, store, most_batches=5)
