@@ -15,7 +15,8 @@ from .tcp_table import Endpoint, plain_endpoint, sockets_at
 
 def is_own_connection(peer: Endpoint, ours: Endpoint) -> bool:
     """Whether a process of this account holds the connection's other end."""
-    peer, ours = plain_endpoint(*peer[:2]), plain_endpoint(*ours[:2])
+    peer = plain_endpoint(*peer[:2])
+    ours = plain_endpoint(*ours[:2])
     if sys.platform == "linux":
         # Root can read everything anyway, and WSL passes a browser's connections on as root.
         theirs = (each for each in sockets_at([peer[1]]) if each.inode)  # A closed one is root's.

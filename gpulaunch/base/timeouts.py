@@ -220,7 +220,8 @@ class Deadline:
 
     async def limit(self, work: Awaitable[T]) -> T:
         """The work's result. If the time runs out first, cancels it and raises TimeoutError."""
-        task, expiry = asyncio.ensure_future(work), asyncio.ensure_future(self.expiry())
+        task = asyncio.ensure_future(work)
+        expiry = asyncio.ensure_future(self.expiry())
         try:
             await asyncio.wait([task, expiry], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -17,7 +17,8 @@ from gpulaunch.terminal.flags import Invocation, command
 @click.option("--web/--no-web", help="Tunnel to Dask's own dashboard, and print its URL.")
 async def dashboard_command(invocation: Invocation, web: bool) -> None:
     """Watch workers, jobs, GPUs and logs live."""
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     if not web and not (terminal.is_interactive and sys.stdout.isatty()):
         fix = "`gpulaunch status`, `gpulaunch logs -f`, or `gpulaunch dashboard --web`"
         raise InputError(Problem("", "the dashboard needs a terminal", fix))

@@ -118,9 +118,11 @@ def rows_of(overview: Overview) -> list[Row]:
 
 def _gpu_holders(status: Status) -> GpuHolders:
     jobs = JobsSection.of(status).jobs
+    if not jobs:
+        return {}
     return {
         (process["host"], device): job
-        for job in (jobs["shown"] if jobs else ())
+        for job in jobs["shown"]
         if job["state"] == "running"
         for process in job["processes"]
         for device in process["devices"]

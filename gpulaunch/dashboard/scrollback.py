@@ -63,7 +63,8 @@ class Scrollback:
         self._found.trim()
 
     def clear(self) -> None:
-        self._all, self._found = _GroupBuffer(), _GroupBuffer()
+        self._all = _GroupBuffer()
+        self._found = _GroupBuffer()
 
     def skip(self, count: int) -> None:
         self.skipped += count

@@ -61,11 +61,11 @@ class RowTable(TextWidget, can_focus=True):
         key = self.selected.key if self.rows else None
         self.rows = rows
         self._cursor = next((i for i, row in enumerate(rows) if row.key == key), 0)
-        self._lines = [
-            _TableLine(index, is_note)
-            for index, row in enumerate(rows)
-            for is_note in ((False, True) if row.notes else (False,))
-        ]
+        self._lines = []
+        for index, row in enumerate(rows):
+            self._lines.append(_TableLine(index, False))
+            if row.notes:
+                self._lines.append(_TableLine(index, True))
         self.styles.height = len(self._lines) + 1
         self.redraw()
 

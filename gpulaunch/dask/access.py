@@ -64,7 +64,8 @@ def direct_dashboard(record: Record) -> str | None:
 
 def _dashboard_from(record: Record, machine: str | None) -> str | None:
     """The dashboard's address as that machine reaches it without a tunnel, if it does."""
-    host, port = endpoints_of(record)["dashboard_host"], endpoints_of(record)["dashboard_port"]
+    host = endpoints_of(record)["dashboard_host"]
+    port = endpoints_of(record)["dashboard_port"]
     if not client_settings(record).has_dashboard or (
         is_loopback(host) and record.master.machine != machine
     ):
@@ -80,7 +81,8 @@ async def dashboard_tunnel(cluster: ClusterConnection, same_port: bool) -> Async
     if not client_settings(record).has_dashboard:
         what = f"cluster {record.name!r} has no web dashboard"
         raise StateError(Problem("", what, "start it again without --no-dashboard"))
-    host, port = endpoints_of(record)["dashboard_host"], endpoints_of(record)["dashboard_port"]
+    host = endpoints_of(record)["dashboard_host"]
+    port = endpoints_of(record)["dashboard_port"]
     target = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
     async with Tunnel(
         cluster.pool, record.master, target, port * same_port, or_any_port=True
@@ -93,7 +95,8 @@ async def open_access(cluster: ClusterConnection) -> AsyncIterator[ClientAccess]
     """The access, with tunnels to whatever cannot be reached directly."""
     record = cluster.record
     direct = await asyncio.to_thread(direct_access, record)
-    address, dashboard = direct.address, direct.dashboard
+    address = direct.address
+    dashboard = direct.dashboard
     async with AsyncExitStack() as tunnels:
         if not await can_connect_directly(cluster):
             if client_settings(record).protocol == "ucx":
@@ -101,10 +104,8 @@ async def open_access(cluster: ClusterConnection) -> AsyncIterator[ClientAccess]
                 raise StateError(Problem("", what, "run the client there: gpulaunch exec -- CMD"))
             tunnel = Tunnel(cluster.pool, record.master, scheduler_socket(record))
             await tunnels.enter_async_context(tunnel)
-            address, dashboard = (
-                f"{client_settings(record).protocol}://127.0.0.1:{tunnel.port}",
-                None,
-            )
+            address = f"{client_settings(record).protocol}://127.0.0.1:{tunnel.port}"
+            dashboard = None
         if dashboard is None and client_settings(record).has_dashboard:
             dashboard = await tunnels.enter_async_context(dashboard_tunnel(cluster, False))
         yield ClientAccess(record, address, dashboard, direct.has_gpu)

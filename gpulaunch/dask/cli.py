@@ -17,7 +17,8 @@ from .restart import restart_named
 @command("env", examples='env    # as in: eval "$(gpulaunch env)"')
 async def env_command(invocation: Invocation) -> None:
     """Print shell lines after which a plain Client() connects."""
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     async with open_cluster(options, terminal, "stored") as cluster:
         record = cluster.record.require_running()
         require_dask(record)
@@ -37,7 +38,8 @@ async def restart_command(invocation: Invocation, workers: tuple[str, ...]) -> N
 
     Results that they held are computed again. Retired workers come back too.
     """
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     async with open_cluster(options, terminal, "stored") as cluster:
         timeout = options.start_timeout if invocation.is_stated("start_timeout") else None
         chosen = await restart_named(cluster, workers, timeout)

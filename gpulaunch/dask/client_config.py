@@ -39,7 +39,8 @@ class ClientSettings:
         """The variables for a client. They also undo those of another cluster's `env`."""
         config = {"scheduler-address": address, **self.ucx(has_gpu)}
         # A tls:// address is encrypted anyway, and requiring that would break a LocalCluster.
-        if not (tls := self.protocol == "tls"):
+        tls = self.protocol == "tls"
+        if not tls:
             config["distributed.comm.require-encryption"] = False
         for key, file in (("ca-file", rundir.CA), ("client.cert", rundir.KEY)):
             path = os.path.join(key_directory, file)

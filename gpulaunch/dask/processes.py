@@ -44,7 +44,8 @@ class SpecBuilder:
     warmup: Warmup
 
     def build(self) -> DaskAssignment:
-        placement, facts = self.plan.placement, self.plan.probed.facts
+        placement = self.plan.placement
+        facts = self.plan.probed.facts
         gpus: list[Gpu | None] = [*placement.gpus] or [None] * placement.cpu_workers
         net_devices = ucx.net_devices(self.options, facts["infiniband"], gpus)
         return DaskAssignment(
@@ -81,9 +82,12 @@ class SpecBuilder:
     def _worker(
         self, worker: Worker, position: int, gpu: Gpu | None, net_devices: str | None
     ) -> DaskProcessSpec:
-        options, facts, count = self.options, self.plan.probed.facts, self.plan.placement.count
+        options = self.options
+        facts = self.plan.probed.facts
+        count = self.plan.placement.count
         spec = self._common(self.plan.placement.gpus, position)
-        spec["name"], spec["log"] = worker.name, worker.log
+        spec["name"] = worker.name
+        spec["log"] = worker.log
         spec["entry_point"] = "dask.host.worker:run_worker"
         spec["role"] = "worker"
         spec["worker_class"] = options.worker_class
@@ -109,7 +113,8 @@ class SpecBuilder:
             keywords["port"] = ports[position % len(ports)]
         spec["keywords"] |= keywords | options.worker_options
         if gpu:
-            spec["uuid"], spec["default_resources"] = gpu["uuid"], {"GPU": 1}
+            spec["uuid"] = gpu["uuid"]
+            spec["default_resources"] = {"GPU": 1}
             spec["cpus"] = affinity(gpu, facts["cpus"])
             spec["cuda_context"] = options.cuda_context is not False
             spec["rmm"] = memory.worker_rmm(gpu, self.plan.probed, options)
@@ -122,7 +127,9 @@ class SpecBuilder:
         return spec
 
     def _common(self, gpus: Sequence[Gpu], position: int) -> DaskProcessSpec:
-        options, facts, ip = self.options, self.plan.probed.facts, self.plan.address["ip"]
+        options = self.options
+        facts = self.plan.probed.facts
+        ip = self.plan.address["ip"]
         env = device_environment(gpus, position, facts["driver"]["gpus"])
         if self.plan.nccl_interface:
             env["NCCL_SOCKET_IFNAME"] = self.plan.nccl_interface

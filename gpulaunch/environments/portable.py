@@ -81,7 +81,8 @@ class PortablePython:
                     member = tarfile.TarInfo(source.path)
                     member.mode = source.mode | 0o600
                     if source.kind == "link":
-                        member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(source.origin)
+                        member.type = tarfile.SYMTYPE
+                        member.linkname = os.fsdecode(source.origin)
                         archive.addfile(member)
                     elif source.kind == "file":
                         with open(source.origin, "rb") as file:

@@ -86,7 +86,8 @@ async def get_command(invocation: Invocation, as_json: bool, **request: Any) -> 
 
     What it replaces here, and what is left of an earlier result, moves to .gpulaunch/replaced.
     """
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     async with open_cluster(options, terminal, "current", any_release=True) as cluster:
         result = await get(cluster, GetRequest(**request))
     if as_json or result.files or not result.problems:

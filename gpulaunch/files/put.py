@@ -245,10 +245,12 @@ class _Put:
     async def _running_jobs(self) -> str | None:
         """In words, those on our hosts. Without a project they all read the one copy."""
         status = (await self._cluster.ask()).status
+        if not status:
+            return None
         labels = {host.label for host in self._hosts}
         numbers = [
             str(job["id"])
-            for job in (status["parts"]["jobs"]["shown"] if status else [])
+            for job in status["parts"]["jobs"]["shown"]
             if job["state"] == "running" and any(p["host"] in labels for p in job["processes"])
         ]
         return f"job {name_some(numbers)}" if numbers else None

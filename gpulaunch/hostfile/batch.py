@@ -64,7 +64,8 @@ def _lsf_names(environ: Mapping[str, str], variable: str) -> Hostfile:
 def _lsf_counts(environ: Mapping[str, str], variable: str) -> Hostfile:
     """`gpu1 4 gpu2 4` is short for each name four times, so the counts are repeats, not slots."""
     words = environ[variable].split()
-    names, counts = words[::2], words[1::2]
+    names = words[::2]
+    counts = words[1::2]
     if len(names) != len(counts) or not all(n.isdecimal() and len(n) < 10 for n in counts):
         what = "is not a list of hosts, each followed by a count"
         evidence = (printable(environ[variable]),)

@@ -96,7 +96,8 @@ def _expand(pattern: str) -> list[str]:
     ClusterShell's NodeSet would sort them, and would build them all before they can be counted.
     """
     pieces = _BRACKETS.split(pattern)
-    texts, brackets = pieces[::2], pieces[1::2]
+    texts = pieces[::2]
+    brackets = pieces[1::2]
     if not _NAME.fullmatch("0".join(texts)):
         raise _not_a_name(pattern)
     spans = [_spans(bracket) for bracket in brackets]

@@ -149,7 +149,8 @@ class JobClient:
             assert snapshot
             changes = {"code": snapshot.manifest.digest, "git_commit": snapshot.commit}
         coordinator = await self._coordinator()
-        queued, refusals = [], []
+        queued = []
+        refusals = []
         for start in sorted({job["start"] for job in jobs}):
             numbers = [job["id"] for job in jobs if job["start"] == start]
             answer = await coordinator.retry_jobs(start, numbers, changes)

@@ -52,7 +52,8 @@ def _compare(here: Path, folder: Path, command: Sequence[str], may_be_copies: bo
     """`may_be_copies`: the user fills that folder, as with `put`, so only contents count."""
     is_other_project = _repository(here) not in (None, _repository(folder))
     for name in _possible_names(command):
-        ours, theirs = here / name, folder / name
+        ours = here / name
+        theirs = folder / name
         if may_be_copies:
             are_files = os.path.isfile(ours) and os.path.isfile(theirs)
             differs = are_files and not filecmp.cmp(ours, theirs)

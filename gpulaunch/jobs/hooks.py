@@ -80,10 +80,12 @@ class Hooks(hooks.Hooks):
             record.parts["jobs"] = {"start": summary["start"]}
 
     async def equip(self, cluster: ClusterConnection, statuses: Mapping[str, AgentStatus]) -> None:
-        record, previous = cluster.record, cluster.record.previous
+        record = cluster.record
+        previous = cluster.record.previous
         if not previous or record.state != "starting":
             return
-        old, new = previous.master, record.master
+        old = previous.master
+        new = record.master
         if (old.hostname, _logs_of_name(old)) != (new.hostname, _logs_of_name(new)):
             try:
                 await bring_history(cluster, previous)

@@ -209,7 +209,8 @@ def _read_toml(path: str) -> OptionSource:
     for key, value in table.items():
         # Keys may stand under their heading in --help, such as [network].
         is_heading = key.lower() in headings and isinstance(value, dict)
-        for spelling, item in value.items() if is_heading else [(key, value)]:
+        settings = value if is_heading else {key: value}
+        for spelling, item in settings.items():
             name = spelling.lower().replace("-", "_")
             name = names_by_spelling().get(name, name)
             if name in values:

@@ -24,10 +24,12 @@ def before_exit(method: Callable[[], object]) -> None:
     This is earlier than `atexit`, by which time asyncio can start no thread. The last one
     registered runs first, and none runs in a fork, which lacks our threads.
     """
-    pid, reference = os.getpid(), weakref.WeakMethod(method)
+    pid = os.getpid()
+    reference = weakref.WeakMethod(method)
 
     def call() -> None:
-        if os.getpid() == pid and (alive := reference()):
+        alive = reference()
+        if os.getpid() == pid and alive:
             try:
                 alive()
             except Exception as error:  # Raising would skip the others.

@@ -83,7 +83,8 @@ def on_cluster(
 
 def refuse_other_options(given: Mapping[str, Any], caller: str, taken: Set[str]) -> None:
     """Raises OptionError for options that differ from their defaults, but are not `taken`."""
-    what, fix = f"is not an option of {caller}()", "give it when the cluster is started"
+    what = f"is not an option of {caller}()"
+    fix = "give it when the cluster is started"
     others = sorted(given.keys() & OPTION_NAMES - taken)
     refused = [key for key in others if resolve([OptionSource({key: given[key]})]) != resolve([])]
     if refused:

@@ -25,7 +25,8 @@ async def add_command(invocation: Invocation, entries: tuple[str, ...]) -> None:
 
     Each HOST is a line of a hostfile. The options of the start apply.
     """
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     hosts = parse_entries(entries, options.hostfile_format, "add")
     async with open_cluster(options, terminal) as cluster:
         stated = [name for name in ("python", "start_timeout") if invocation.is_stated(name)]
@@ -40,7 +41,8 @@ async def add_command(invocation: Invocation, entries: tuple[str, ...]) -> None:
 @hosts_argument
 async def remove_command(invocation: Invocation, entries: tuple[str, ...]) -> None:
     """Take hosts out of a running cluster, moving their results first."""
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     async with open_cluster(options, terminal) as cluster:
         hosts = await remove_hosts(cluster, entries)
     terminal.end_progress()
@@ -55,7 +57,8 @@ async def resume_command(invocation: Invocation, entry: str | None) -> None:
     Work that still runs is taken over. On a machine that has no record of the cluster, name its
     MASTER.
     """
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     record = await resume(options, entry, terminal)
     terminal.end_progress()
     if record:

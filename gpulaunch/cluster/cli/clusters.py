@@ -90,7 +90,8 @@ def _row(status: Status) -> dict[str, object]:
 
 
 async def _list_on_hosts(invocation: Invocation, as_json: bool) -> None:
-    options, terminal = invocation.options, invocation.terminal
+    options = invocation.options
+    terminal = invocation.terminal
     hosts = labelled(require_hosts(options, terminal).hosts)
     async with ConnectionPool(options, terminal.prompter) as pool:
         clusters, problems = await list_clusters(pool, hosts, options)

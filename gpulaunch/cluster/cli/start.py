@@ -40,7 +40,8 @@ async def start_command(invocation: Invocation, replace: bool) -> None:
 
     On a terminal the dashboard opens afterwards. HOSTFILE may be `-` for standard input.
     """
-    terminal, begun = invocation.terminal, time.monotonic()
+    terminal = invocation.terminal
+    begun = time.monotonic()
     request = make_request(invocation.layers, terminal, is_held=False)
     async with ConnectionPool(request.options, terminal.prompter) as pool:
         if request.options.dry_run:

@@ -29,7 +29,9 @@ async def stop_command(invocation: Invocation, forget: bool) -> None:
     Alone, it stops the cluster that was started or attached here. With a HOSTFILE, it stops any
     of that name on those hosts, and needs no record. Finding nothing is success.
     """
-    options, terminal, name = invocation.options, invocation.terminal, invocation.options.cluster
+    options = invocation.options
+    terminal = invocation.terminal
+    name = invocation.options.cluster
     hostfile = read_hosts(options, terminal)
     hosts = labelled(hostfile.hosts) if hostfile else {}
     # Hosts from a config file or a variable are the user's usual ones, not a choice of cluster.

@@ -44,7 +44,9 @@ class Bootstrap:
     def __init__(self, label: str, pipe: Pipe, lookup: PythonLookup, setup_tag: int | None) -> None:
         self.shell_seconds = 0.0
         """How long the shell's start-up files took."""
-        self._label, self._pipe, self._lookup = label, pipe, lookup
+        self._label = label
+        self._pipe = pipe
+        self._lookup = lookup
         self._script = lookup.script(_program(), setup_tag)
         self._stage = "shell"
         self._noise = b""
@@ -76,7 +78,8 @@ class Bootstrap:
     async def failure(self, timeout: float | None) -> HostError:
         """The error for the stage that has failed or, given a timeout, not finished."""
         verb = f"did not finish in {timeout:.0f} s" if timeout else "failed"
-        lookup, label = self._lookup, self._label
+        lookup = self._lookup
+        label = self._label
         python = lookup.python or ("python in that environment" if lookup.conda_env else "python3")
         conda = f"conda environment {lookup.conda_env!r}"
         other_python = "name one with --python, or with python= in the hostfile"

@@ -130,7 +130,8 @@ class HostConnection:
         asked = time.time()
         hello = await self.gateway(None).hello(can_detach)
         answered = time.time()
-        self.machine, self.agent_python = hello["machine"], hello["python"]
+        self.machine = hello["machine"]
+        self.agent_python = hello["python"]
         self.hostname = hello["hostname"]
         if not asked - _CLOCK_TOLERANCE < hello["time"] < answered + _CLOCK_TOLERANCE:
             self.clock_offset = hello["time"] - (asked + answered) / 2
@@ -194,7 +195,8 @@ def _logged(label: str, what: str) -> Iterator[None]:
         yield
         return
     logger.debug("%s: %s ...", label, what)
-    begun, outcome = time.monotonic(), "done"
+    begun = time.monotonic()
+    outcome = "done"
     try:
         yield
     except BaseException as error:

@@ -34,7 +34,9 @@ class Tunnel:
         or_any_port: bool = False,
     ) -> None:
         self.port = local_port
-        self._pool, self._host, self._target = pool, host, target
+        self._pool = pool
+        self._host = host
+        self._target = target
         self._or_any_port = or_any_port
         self._relays: set[asyncio.Task[None]] = set()
 
@@ -65,7 +67,8 @@ class Tunnel:
         relay.add_done_callback(self._relays.discard)
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        key, sender = next(stream_keys), None
+        key = next(stream_keys)
+        sender = None
         ends = writer.get_extra_info("peername"), writer.get_extra_info("sockname")
         try:
             # At the far end the connection will be the owner's, so it must be at this end too.

@@ -80,7 +80,8 @@ async def attach(
                 record.login = pool.login
                 shared, keys = await _fetch(pool, record, named, outline.login)
                 record = _as_seen_here(record, shared, named)
-                record.state, record.reason = "running", None
+                record.state = "running"
+                record.reason = None
                 if local_files is not None:
                     _choose_files(record, local_files)
                 await _try_logins(pool, record, named, outline.login, reporter)
@@ -134,7 +135,8 @@ def choose_cluster(
         if all(each["run"] != chosen["run"] for each in theirs):
             what = f"is not in the cluster {name!r} that runs on {label}"
             raise StateError(host_problem(other, what, "leave it out"))
-    if chosen["status"] and (state := chosen["status"]["state"]) != "running":
+    if chosen["status"] and chosen["status"]["state"] != "running":
+        state = chosen["status"]["state"]
         fix = "again once it runs" if state == "starting" else ""
         raise StateError(host_problem(label, f"cluster {name!r} is {state}", fix))
     if chosen["is_other_release"]:
@@ -158,8 +160,11 @@ async def _record_to_replace(outline: Record, reporter: Reporter) -> Record | No
         async with connect_to(earlier, Options(), reporter) as cluster:
             agent = (await cluster.ask()).agent
         if agent != "gone":
-            stop = f"gpulaunch stop{name_flag(name)}" + " --forget" * (agent == "unreachable")
-            runs = "may still run" if agent == "unreachable" else "runs"
+            stop = f"gpulaunch stop{name_flag(name)}"
+            runs = "runs"
+            if agent == "unreachable":
+                stop += " --forget"
+                runs = "may still run"
             what = f"this machine has another cluster named {name!r}, which {runs} on "
             fix = f"`{stop}` ends that one; to use both, set another XDG_STATE_HOME for this one"
             raise StateError(Problem("", what + earlier.master.label, fix))
@@ -247,18 +252,22 @@ def _login_advice(record: Record, start: LoginOptions) -> str:
     used = " ".join(f"{flag(key)} {getattr(start, key)}" for key in differing)
     command = f"gpulaunch attach HOST...{name_flag(record.name)}"
     advice = f"`{command}`, with the names and the SSH options that reach them from here"
-    return advice + f"; the other controller logs in with {used}" * bool(used)
+    if used:
+        advice += f"; the other controller logs in with {used}"
+    return advice
 
 
 def _local_paths(record: Record) -> list[str]:
     """What the cluster is sent from its controller's disk."""
-    sync, preloads = record.sync, [each for each in record.preloads if each.endswith(".py")]
+    sync = record.sync
+    preloads = [each for each in record.preloads if each.endswith(".py")]
     synced = filter(None, [sync.directory, sync.requirements, sync.python])
     return [*synced, *record.uploads, *preloads]
 
 
 def _choose_files(record: Record, are_local: bool) -> None:
-    if are_local and (missing := [p for p in _local_paths(record) if not os.path.exists(p)]):
+    missing = [p for p in _local_paths(record) if not os.path.exists(p)]
+    if are_local and missing:
         what = f"this machine lacks {name_some(missing)}"
         raise OptionError(Problem("--local-files", what, "put them there, or leave this flag out"))
     record.sync = replace(record.sync, elsewhere=None if are_local else record.started_on)
@@ -268,7 +277,8 @@ def _describe_limits(record: Record, reporter: Reporter) -> None:
     if record.is_leased:
         what = f"the cluster ends with the `run` or `Cluster` that holds it on {record.started_on}"
         reporter.notice(Problem("", what))
-    if record.sync.elsewhere and (paths := _local_paths(record)):
+    paths = _local_paths(record)
+    if record.sync.elsewhere and paths:
         what = f"only {record.started_on} sends {name_some(paths)}; the hosts keep what they have"
         reporter.notice(Problem("", what, local_files_advice(record.name)))
     for hooks in all_hooks():

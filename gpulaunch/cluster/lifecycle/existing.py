@@ -54,7 +54,8 @@ async def replace_existing_cluster(
         stranded = await describe_stranded(old) if old and is_stranded else []
         if stranded:
             reporter.warn(stranded_problem(name, stranded))
-        if (reasons := _reasons_to_keep(statuses, machines)) and not is_forced:
+        reasons = _reasons_to_keep(statuses, machines)
+        if reasons and not is_forced:
             await _ask_to_replace(name, reasons, reporter)
 
         work = {

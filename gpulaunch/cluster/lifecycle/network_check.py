@@ -29,11 +29,14 @@ class ConnectivityCheck:
     def __init__(
         self, connections: Mapping[str, HostConnection], layout: Layout, diagnostics: Diagnostics
     ) -> None:
-        self._connections, self._diagnostics = connections, diagnostics
-        self._options, self._placements = layout.options, layout.placements
+        self._connections = connections
+        self._diagnostics = diagnostics
+        self._options = layout.options
+        self._placements = layout.placements
 
     async def for_new_cluster(self, hosts: Sequence[ProbedHost]) -> dict[str, Address]:
-        if not (master := next((each for each in hosts if each.host.master), None)):
+        master = next((each for each in hosts if each.host.master), None)
+        if not master:
             return {}
         if others := [each for each in hosts if each is not master]:
             offered = connectivity.master_addresses(master, self._options, self._diagnostics)
@@ -104,7 +107,8 @@ class ConnectivityCheck:
         self, master: str, hosts: Sequence[ProbedHost], addresses: Mapping[str, Address]
     ) -> None:
         """Workers fetch from each other, and the master from all of them."""
-        sample, listening = random.choice(_EPHEMERAL_PORTS), {}
+        sample = random.choice(_EPHEMERAL_PORTS)
+        listening = {}
         for each in hosts:
             count = self._placements[each.label].count
             if wanted := connectivity.worker_probes(each, count, self._options, sample):

@@ -88,7 +88,8 @@ async def _own_record(name: str) -> Record:
 
 async def _read_saved(cluster: ClusterConnection) -> StoredConfig:
     """Also brings the record up to date."""
-    record, gateway = cluster.record, await cluster.gateway(RECORDS)
+    record = cluster.record
+    gateway = await cluster.gateway(RECORDS)
     logs = str(PurePosixPath(record.master.log_directory or "").parents[2])
     saved = await gateway.read_saved_cluster(record.name, logs)
     if not saved or record.is_leased:
@@ -106,7 +107,9 @@ async def _read_saved(cluster: ClusterConnection) -> StoredConfig:
 
 
 async def _resume(cluster: ClusterConnection, stored: StoredConfig) -> None:
-    pool, reporter, record = cluster.pool, cluster.reporter, cluster.record
+    pool = cluster.pool
+    reporter = cluster.reporter
+    record = cluster.record
     answers = await cluster.ask_each(replace(host, is_clean=False) for host in record.members)
     alive = [label for label, answer in answers.items() if _is_running(answer)]
     silent = [label for label, answer in answers.items() if answer.agent == "unreachable"]

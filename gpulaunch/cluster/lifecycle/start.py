@@ -156,7 +156,8 @@ def _new_record(
 
 
 def host_record(pool: ConnectionPool, plan: HostPlan) -> HostRecord:
-    connection, facts = pool.connections[plan.label], plan.probed.facts
+    connection = pool.connections[plan.label]
+    facts = plan.probed.facts
     return HostRecord(
         label=plan.label,
         host=plan.probed.host,

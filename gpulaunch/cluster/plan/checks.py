@@ -16,8 +16,10 @@ _DIRECTORY_USES: dict[DirectoryUse, tuple[str, str]] = {
 
 def check_directories(probed: ProbedHost, options: Options, diagnostics: Diagnostics) -> None:
     """Report directories that cannot be used, and defaults that were replaced by the next."""
-    directories, label = probed.facts["directories"], probed.label
-    if options.workdir and (work := directories["work"])["error"]:
+    directories = probed.facts["directories"]
+    label = probed.label
+    work = directories["work"]
+    if options.workdir and work["error"]:
         what = f"{work['path']} {work['error']}"
         diagnostics.error("directories", label, what, "choose another --workdir")
     for use, (instead, fix) in _DIRECTORY_USES.items():
@@ -31,7 +33,8 @@ def check_directories(probed: ProbedHost, options: Options, diagnostics: Diagnos
 
 def check_logout(probed: ProbedHost, outlives_login: bool, diagnostics: Diagnostics) -> None:
     """Report what logind would do to the cluster once its user has logged out."""
-    effect, fix = probed.facts["logout_effect"], "run `loginctl enable-linger` there once"
+    effect = probed.facts["logout_effect"]
+    fix = "run `loginctl enable-linger` there once"
     if effect == "KillUserProcesses":
         is_fatal = outlives_login and not probed.host.is_local
         what = "logind kills processes at logout (KillUserProcesses=yes), the cluster's included"

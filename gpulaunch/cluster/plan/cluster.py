@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gpulaunch.base.run_id import RunId
+from gpulaunch.base.text import plural
 from gpulaunch.cluster.facts import Address, Gpu
 from gpulaunch.cluster.messages import Assignment
 from gpulaunch.options import Options
@@ -32,7 +33,8 @@ def lay_out(
     elif on_gpus and not diagnostics.problems("error") and not _has_gpu_workers(hosts, placements):
         diagnostics.warn("GPUs", None, "no host gets a GPU worker, so the GPU options do nothing")
     for probed in hosts:
-        placement, facts = placements[probed.label], probed.facts
+        placement = placements[probed.label]
+        facts = probed.facts
         diagnostics.ok("python", probed.label, f"{facts['python']} ({facts['python_version']})")
         diagnostics.ok("GPUs", probed.label, _summary(placement))
         checks.check_directories(probed, options, diagnostics)
@@ -70,7 +72,9 @@ def plan_host(
 
     `numbers` has the workers' numbers by name, and grows. A number never moves to another worker.
     """
-    options, label, placement = layout.options, probed.label, layout.placements[probed.label]
+    options = layout.options
+    label = probed.label
+    placement = layout.placements[probed.label]
     gpus: list[Gpu | None] = [*placement.gpus] or [None] * placement.cpu_workers
     workers = []
     for position, gpu in enumerate(gpus):
@@ -117,4 +121,4 @@ def _summary(placement: Placement) -> str:
     if not placement.count:
         return "no workers"
     kinds = ", ".join(dict.fromkeys(gpu["name"] or "GPU" for gpu in placement.gpus)) or "CPU"
-    return f"{placement.count} worker{'s' * (placement.count != 1)} on {kinds}"
+    return f"{plural(placement.count, 'worker')} on {kinds}"

@@ -77,7 +77,8 @@ def stated_addresses(
     probed: ProbedHost, options: Options, diagnostics: Diagnostics
 ) -> list[Address] | None:
     """The host's addresses on the interface that was asked for, if one was."""
-    wanted, own = probed.host.interface or options.interface, probed.facts["addresses"]
+    wanted = probed.host.interface or options.interface
+    own = probed.facts["addresses"]
     if not wanted:
         return None
     found = [each for each in own if is_on_interface(each, wanted)]
@@ -113,7 +114,8 @@ def master_addresses(
     stated = stated_addresses(master, options, diagnostics)
     if stated is not None:
         return stated
-    if not (found := _external_addresses(master)):
+    found = _external_addresses(master)
+    if not found:
         what = "has no address that other hosts could reach"
         diagnostics.error("network", master.label, what, "choose another master")
     return found
@@ -139,7 +141,8 @@ def own_address(
     probed: ProbedHost, result: ProbeResult, stated: Sequence[Address] | None
 ) -> Address | None:
     """What a host advertises: its end of the route to the master, unless it was told otherwise."""
-    for address in probed.facts["addresses"] if stated is None else stated:
+    candidates = probed.facts["addresses"] if stated is None else stated
+    for address in candidates:
         if address["ip"] == result.local:
             return address
     if stated is not None:

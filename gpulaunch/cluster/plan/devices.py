@@ -65,7 +65,8 @@ def place(
         options.has_workers or _has_gpus(probed) or _host_driver_problem(probed.facts)
     ):
         has_cpu_workers = True  # Its line asks for that many ranks.
-    if (ungranted := _ungranted_gpus(probed)) and _listed_devices(probed, options) != ():
+    ungranted = _ungranted_gpus(probed)
+    if ungranted and _listed_devices(probed, options) != ():
         what = f"NVML sees {plural(len(ungranted), 'GPU')} there, but Slurm granted none; "
         if probed.facts["has_gpu_gres"]:
             what += f"to use them, {_ASK_SLURM}"
@@ -205,7 +206,8 @@ def _check_health(
     sound = ",".join(gpu["index"] for gpu in gpus if not (gpu["problems"] or gpu["error"]))
     fix = f"leave it out with devices={sound or 'none'} in the hostfile"
     for gpu in gpus:
-        name, problems = f"GPU {gpu['index']}", "; ".join(gpu["problems"])
+        name = f"GPU {gpu['index']}"
+        problems = "; ".join(gpu["problems"])
         if gpu["error"]:
             diagnostics.error("GPUs", probed.label, f"{name} is unusable: {gpu['error']}", fix)
         elif _has_failed(gpu) and has_workers:
@@ -263,7 +265,8 @@ def _without_workers(probed: ProbedHost, options: Options) -> Placement:
         return Placement()
     facts = probed.facts
     usable = [gpu for gpu in allowed_gpus(probed) if not (gpu["error"] or _has_failed(gpu))]
-    if usable and (listed := _listed_devices(probed, options)):
+    listed = _listed_devices(probed, options)
+    if usable and listed:
         named = resolve(listed, facts["driver"]["gpus"], "devices")
         usable = [gpu for gpu in named if gpu in usable]
     elif options.devices != "all":
@@ -279,7 +282,8 @@ def is_master_without_gpus(probed: ProbedHost, options: Options) -> bool:
 
 
 def _cpu_workers(probed: ProbedHost, options: Options) -> int:
-    host, cores = probed.host, probed.facts["cores"]
+    host = probed.host
+    cores = probed.facts["cores"]
     for count in (host.workers, host.slots, options.workers_per_host):
         if count is not None:
             return count

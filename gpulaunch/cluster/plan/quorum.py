@@ -16,7 +16,8 @@ def usable_hosts(plan: ClusterPlan, later_problems: Sequence[Problem] = ()) -> l
     problems = list(later_problems) or plan.diagnostics.problems("error")
     bad = {problem.host for problem in problems}
     good = [each for each in plan.hosts if each.label not in bad]
-    needed, count = _workers_needed(plan), sum(len(each.workers) for each in good)
+    needed = _workers_needed(plan)
+    count = sum(len(each.workers) for each in good)
     has_master = any(each.probed.host.master for each in good)
     if problems and not (needed and has_master and None not in bad):
         raise StartError(*problems)
@@ -30,7 +31,8 @@ def usable_hosts(plan: ClusterPlan, later_problems: Sequence[Problem] = ()) -> l
 
 def _workers_needed(plan: ClusterPlan) -> int | None:
     """None if every host must come up. A host that we know nothing of counts as an average one."""
-    quota, placements = plan.layout.options.min_workers, plan.layout.placements
+    quota = plan.layout.options.min_workers
+    placements = plan.layout.placements
     if not isinstance(quota, float):
         return quota
     known = {label: each.count for label, each in placements.items() if each.count}

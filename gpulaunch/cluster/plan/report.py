@@ -33,9 +33,11 @@ class CheckReport:
 
 def check_report(plan: ClusterPlan) -> CheckReport:
     try:
-        hosts, refusal = usable_hosts(plan), None
+        hosts = usable_hosts(plan)
+        refusal = None
     except StartError as error:
-        hosts, refusal = [], error.problems
+        hosts = []
+        refusal = error.problems
     answered = {probed.label for probed in plan.probed}
     return CheckReport(
         would_start=refusal is None,
@@ -47,7 +49,8 @@ def check_report(plan: ClusterPlan) -> CheckReport:
 
 def _completed(plan: ClusterPlan, refusal: Sequence[Problem]) -> list[Diagnostic]:
     """Every check that a host went through has a diagnostic, and no `ok` is beside an error."""
-    found, errors = Diagnostics(plan.diagnostics), plan.diagnostics.problems("error")
+    found = Diagnostics(plan.diagnostics)
+    errors = plan.diagnostics.problems("error")
     found += [Diagnostic("GPUs", "error", problem) for problem in refusal if problem not in errors]
     for probed in plan.probed:
         if running := [run for run in probed.facts["existing_runs"] if run["has_agent"]]:
@@ -58,7 +61,8 @@ def _completed(plan: ClusterPlan, refusal: Sequence[Problem]) -> list[Diagnostic
     mentioned = {(each.topic, each.problem.host) for each in found}
     answered = [probed.label for probed in plan.probed]
     for topic in ("login", "packages", "ports", "directories"):
-        for label in plan.machines if topic == "login" else answered:
+        labels = plan.machines if topic == "login" else answered
+        for label in labels:
             if (topic, label) not in mentioned:
                 found.ok(topic, label, "")
 

@@ -26,7 +26,8 @@ def make_keys(run: str) -> dict[str, bytes]:
         return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"gpulaunch {role} {run}")])
 
     def certify(role: str) -> bytes:
-        public, is_authority = keys[role].public_key(), role == "authority"
+        public = keys[role].public_key()
+        is_authority = role == "authority"
         usage = x509.KeyUsage(True, False, False, False, False, is_authority, False, False, False)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
         return (

@@ -28,7 +28,9 @@ from .record import DamagedRecordError
 
 logger = logging.getLogger(__name__)
 
-_CHANGING, _STOPPING, _OWNER = "lock", "stop.lock", "owner.lock"
+_CHANGING = "lock"
+_STOPPING = "stop.lock"
+_OWNER = "owner.lock"
 _POLL_INTERVAL = 0.1
 
 

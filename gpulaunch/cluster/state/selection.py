@@ -51,7 +51,8 @@ def select_hosts(hosts: Sequence[HostRecord], words: Iterable[str], where: str) 
 
 def _matching(workers: Sequence[Worker], part: str) -> list[Worker]:
     if numbers := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part):
-        first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+        first = int(numbers[1])
+        last = int(numbers[2] or numbers[1])
         found = [worker for worker in workers if first <= worker.id <= last]
         return found if {first, last} <= {worker.id for worker in found} else []
     names = {part}

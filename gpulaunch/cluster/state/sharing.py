@@ -31,7 +31,8 @@ def for_other_host(record: Record, master: HostRecord, host: HostRecord) -> Reco
 
 def adopt(own: Record, shared: Record, machine: str | None) -> Record:
     """`own`, with what other controllers have changed. `machine` is this one."""
-    known, is_stopping = {host.label: host for host in own.hosts}, own.state != "running"
+    known = {host.label: host for host in own.hosts}
+    is_stopping = own.state != "running"
     hosts = [_adopt_host(known.get(h.label), h, machine, is_stopping) for h in shared.hosts]
     labels = {host.label for host in hosts}
     return replace(

@@ -14,6 +14,10 @@ _WAYS = (
     "Run the client where the files are, with `gpulaunch exec` or `gpulaunch run --on-master`. "
     "Send input with `gpulaunch put`, and name a directory that all hosts write to with --shared"
 )
+_ONE_PATH = (
+    "The job's directory has another path on this host, as its home does. "
+    "Start the cluster with a --workdir that all hosts have, such as /var/tmp"
+)
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -49,7 +53,8 @@ class ClientFiles:
         """The client's directory for which the workers' directory stands."""
 
     def choose_directory(self) -> None:
-        root, cwd = self.origin.root, self.origin.cwd
+        root = self.origin.root
+        cwd = self.origin.cwd
         if is_within(cwd, root):
             self._is_shared(root)  # One answer then serves for all that is below it.
         if cwd and self._is_shared(cwd):
@@ -145,12 +150,12 @@ class ClientFiles:
 
     def _refuse(self, what: str) -> NoReturn:
         host = os.uname().nodename
-        why = (
-            f" This host cannot see the job's directory: {self.why_unseen}."
-            if self.why_unseen
-            else ""
-        )
-        raise RuntimeError(f"A task on {host} cannot {what}.{why} {_WAYS}")
+        advice = _WAYS
+        if self.why_unseen:
+            advice = f"This host cannot see the job's directory: {self.why_unseen}. {_WAYS}"
+        elif self.origin.job and not os.path.isdir(self.origin.root):
+            advice = _ONE_PATH
+        raise RuntimeError(f"A task on {host} cannot {what}. {advice}")
 
 
 def _moved(path: str, old: str, new: str) -> str:
@@ -161,5 +166,6 @@ def _first_missing(path: str) -> str | None:
     """The shortest beginning of an absolute path that does not exist."""
     missing = None
     while not os.path.lexists(path):
-        missing, path = path, os.path.dirname(path)
+        missing = path
+        path = os.path.dirname(path)
     return missing

@@ -54,7 +54,8 @@ def create_context() -> None:
 def use_rmm(settings: Rmm, process_name: str) -> None:
     import rmm
 
-    pool, maximum = settings["pool_size"], settings["maximum_pool_size"]
+    pool = settings["pool_size"]
+    maximum = settings["maximum_pool_size"]
     if settings["asynchronous"]:
         resource = rmm.mr.CudaAsyncMemoryResource(
             initial_pool_size=pool, release_threshold=settings["release_threshold"]

@@ -45,7 +45,8 @@ class ImportPath(WorkerPlugin):
 def can_share(workdir: str, ours: Sequence[str], theirs: Sequence[str]) -> bool:
     """Whether every name is one module to clients with either list of folders."""
     installed = [each for each in sys.path if not is_within(each, workdir)]
-    one, other = _modules(workdir, ours), _modules(workdir, theirs)
+    one = _modules(workdir, ours)
+    other = _modules(workdir, theirs)
     last = _modules(workdir, ["."])  # A worker always has the directory itself, at its path's end.
 
     def place(name: str, first: dict[str, str]) -> str | None:

@@ -201,10 +201,13 @@ class SchedulerProcess(SupervisedProcess):
 
     def __init__(self, workload: DaskHostWorkload, spec: DaskProcessSpec) -> None:
         super().__init__(workload.agent.supervisor, spec)
-        self._ends, self._is_up, self._was_shut_down = 0, False, False
+        self._ends = 0
+        self._is_up = False
+        self._was_shut_down = False
         assert isinstance(workload.agent.link, Coordinator)
         self.endpoints: Endpoints | None = None
-        self._workload, self._agent = workload, workload.agent
+        self._workload = workload
+        self._agent = workload.agent
         self._members = workload.agent.link.members
         self._departures: dict[str, tuple[int, Departure]] = {}
         """By worker, for a host that is cut off just now."""
@@ -214,9 +217,11 @@ class SchedulerProcess(SupervisedProcess):
         return {**SCHEDULER_PARENT.handlers(self), **(ADMISSION.handlers(code) if code else {})}
 
     def on_ready(self, details: SchedulerReady) -> None:
-        self.endpoints, self._agent.idle_timeout = details["endpoints"], details["idle_timeout"]
+        self.endpoints = details["endpoints"]
+        self._agent.idle_timeout = details["idle_timeout"]
         # Clients and the record know these ports, so a later attempt must have the same.
-        self.spec["flexible_ports"], self._is_up = [], True
+        self.spec["flexible_ports"] = []
+        self._is_up = True
         self.spec["keywords"] |= {
             "port": int(self.endpoints["scheduler"].rpartition(":")[2]),
             "dashboard_address": (
@@ -236,7 +241,8 @@ class SchedulerProcess(SupervisedProcess):
 
     async def classify_exit(self, attempt: Attempt) -> Exit:
         """It comes back empty, so that no job dies of it. Its workers begin afresh too."""
-        self._ends, self._is_up = self._ends + 1, False
+        self._ends = self._ends + 1
+        self._is_up = False
         self._departures.clear()
         self._workload.scheduler_ended(self._ends)
         for member in self._members:
@@ -305,7 +311,8 @@ class WorkerProcess(SupervisedProcess):
         self._terminate_at = details["terminate_at"]
 
     async def classify_exit(self, attempt: Attempt) -> Exit:
-        closed, end = self._closed, attempt.describe_end()
+        closed = self._closed
+        end = attempt.describe_end()
         if closed and closed["reason"] and attempt.ended.result() == 0 and not attempt.killed_for:
             end = f"closed itself ({closed['reason']})"
         if closed and not self._departure.done():
@@ -346,8 +353,12 @@ class WorkerProcess(SupervisedProcess):
             self.attempt.kill("was ended")
 
     def check_memory(self) -> None:
-        attempt, limit = self.attempt, self._terminate_at
-        if attempt and attempt.is_ready and limit and (used := attempt.memory() or 0) > limit:
+        attempt = self.attempt
+        limit = self._terminate_at
+        if not (attempt and attempt.is_ready and limit):
+            return
+        used = attempt.memory() or 0
+        if used > limit:
             sizes = f"{used / 2**20:,.0f} MiB of {limit / 2**20:,.0f} MiB"
             attempt.kill(f"went past memory.terminate ({sizes})")
 

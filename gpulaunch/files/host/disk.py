@@ -15,7 +15,11 @@ from ..messages import INCOMING
 
 BYTECODE = "__pycache__"
 MOUNT_TYPE = "fuse.gpulaunch"
-_MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_REMOUNT, _MS_BIND = 1, 2, 4, 32, 4096
+_MS_RDONLY = 1
+_MS_NOSUID = 2
+_MS_NODEV = 4
+_MS_REMOUNT = 32
+_MS_BIND = 4096
 _MNT_DETACH = 2
 
 

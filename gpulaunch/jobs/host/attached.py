@@ -33,7 +33,8 @@ class AttachedStreams:
             self.resize(terminal["rows"], terminal["columns"])
         else:
             stdin, self._input = os.pipe()
-            (outputs["stdout"], stdout), (outputs["stderr"], stderr) = os.pipe(), os.pipe()
+            outputs["stdout"], stdout = os.pipe()
+            outputs["stderr"], stderr = os.pipe()
             self.child_ends = stdin, stdout, stderr
         for fd in (self._input, *outputs.values()):
             os.set_blocking(fd, False)

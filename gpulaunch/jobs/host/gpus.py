@@ -123,11 +123,13 @@ def use_uuids_beside_lost_gpu(gpus: Iterable[JobGpu], readings: Iterable[Gpu]) -
 def gpu_use(host: JobsAssignment, attempt: AttemptLaunch, launch: ProcessLaunch) -> GpuUse | None:
     if not host["gpus"]:
         return None
-    request, slots = JobSpec.from_json(attempt["spec"]), launch["slots"]
+    request = JobSpec.from_json(attempt["spec"])
+    slots = launch["slots"]
     if request.placement == "per-gpu":  # It also sees the GPUs of the host's other ranks.
         slots = [slots[int(launch["env"]["LOCAL_RANK"])]]
+    uuids = (host["gpus"][slot]["uuid"] for slot in slots)
     return GpuUse(
-        uuids=[uuid for slot in slots if (uuid := host["gpus"][slot]["uuid"])],
+        uuids=[uuid for uuid in uuids if uuid],
         name=request.name,
         job=attempt["job"],
         rank=launch["rank"] if request.has_ranks else None,

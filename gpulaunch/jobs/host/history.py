@@ -181,7 +181,8 @@ class History:
                 room = max(0, room - len(jobs))
             chosen[number] = jobs
         yield JobPage(jobs=[], counts=dict(counts), no_such_job=None)
-        for number in list(chosen) if query["words"] else scope:
+        in_order = list(chosen) if query["words"] else scope
+        for number in in_order:
             for first in range(0, len(chosen[number]), _PAGE):
                 start = await self.start(number)
                 statuses = await start.statuses(chosen[number][first : first + _PAGE])

@@ -210,7 +210,8 @@ class QueuedJob:
     def note_processes(self, report: AttemptReport, now: float) -> None:
         assert self.attempt
         for process in report["processes"]:
-            rank, ended = process["rank"], process["exit"]
+            rank = process["rank"]
+            ended = process["exit"]
             if rank in self.attempt.exits:
                 continue
             self.status["processes"][rank]["pid"] = process["pid"]

@@ -68,7 +68,8 @@ class QueueService:
     async def watch_jobs(
         self, ids: list[int] | None, is_reader: bool = False
     ) -> AsyncGenerator[list[JobStatus], None]:
-        state, watchers = self.state, self.dispatcher.watchers
+        state = self.state
+        watchers = self.dispatcher.watchers
         news = set(state.unfinished if ids is None else ids)
         unfinished = set(news)
         watchers.append(news)

@@ -27,7 +27,8 @@ _DETACHED: dict[str, Any] = {
 
 async def submission(history: History, specs: list[JobSpec]) -> Submitted:
     """The specs are those of one `submit`, so all wait for the same jobs."""
-    state, spec = history.current.state, specs[0]
+    state = history.current.state
+    spec = specs[0]
     after = await _awaited(history, spec.after, must_succeed=True)
     after_any = await _awaited(history, spec.after_any, must_succeed=False)
     sources = []
@@ -64,7 +65,8 @@ async def retrial(
     require_room(state, len(jobs))
     named = set(numbers)
     suffix = f"@{start.number}" if is_earlier else ""
-    chosen, refusals = [], []
+    chosen = []
+    refusals = []
     renumbered: dict[int, int] = {}
     for job in jobs:
         label = f"{job.id}{suffix}"

@@ -61,7 +61,8 @@ class LevelClassifier:
         pause = time - self._time
         self._time = time
         if pause > _PAUSE:
-            self._level, self._place = "info", "nowhere"
+            self._level = "info"
+            self._place = "nowhere"
         # A logger writes its message and the traceback at once, so they have the same time.
         is_of_message = self._place == "message" and not pause
 
@@ -71,17 +72,21 @@ class LevelClassifier:
             # A group's last lines are indented, unlike the exception that ends a traceback.
             self._place = "exception" if head.startswith(" ") else "traceback"
         elif self._place == "nowhere" and head.startswith(_FRAME):  # Its beginning was not read.
-            self._level, self._place = "error", "traceback"
+            self._level = "error"
+            self._place = "traceback"
         elif head.startswith(_CHAIN):
             self._place = "chain"
         elif _CONTINUES.match(head):
             pass
         elif stated := _stated_level(head):
-            self._level, self._place, self._message = stated, "message", head
+            self._level = stated
+            self._place = "message"
+            self._message = head
         elif self._place == "traceback" or (is_of_message and _EXCEPTION.match(head)):
             self._place = "exception"
         else:
-            self._level, self._place = "info", "nowhere"
+            self._level = "info"
+            self._place = "nowhere"
         return self._level
 
     def _was_logged(self, first_frame: bytes) -> bool:

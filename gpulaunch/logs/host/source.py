@@ -121,11 +121,14 @@ class LogSource:
         entries = []
         source = self.segments.source
         end = self.segments.position - len(data)
-        stamp, moment = None, None
+        stamp = None
+        moment = None
         for line, following in pairwise(data.split(b"\n")):
-            start, end = end, end + len(line) + 1
+            start = end
+            end = end + len(line) + 1
             if line[:STAMP_SIZE] != stamp:
-                stamp, moment = line[:STAMP_SIZE], _time_of(line)
+                stamp = line[:STAMP_SIZE]
+                moment = _time_of(line)
             if moment is None or len(line) < STAMP_SIZE + 3:
                 continue  # Left by a power cut.
             kind = chr(line[STAMP_SIZE + 1])

@@ -36,7 +36,8 @@ def section_lines(section: StackSection, is_whole: bool = False) -> Iterator[Tex
             yield _line((f"  {age:>7}  worker {worker}  {task.key}", ""))
     # The summary has said all about a rank without a stack, unless it had to leave places out.
     stacks = [g for g in groups if g.frames or g.role != "main" or len(groups) > 2]
-    for group in stacks if is_whole else stacks[:_MOST_GROUPS]:
+    listed = stacks if is_whole else stacks[:_MOST_GROUPS]
+    for group in listed:
         yield from (Text(), _heading(group, section.noun), *_frame_lines(group.frames, is_whole))
     if is_whole and section.nccl_report:
         yield Text()

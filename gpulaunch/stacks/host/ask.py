@@ -137,7 +137,8 @@ async def _ask_responder(responder: _Responder, gil_wait: float) -> _Answer:
             before = read()
             await asyncio.sleep(_POLL_INTERVAL)
             is_whole = before == read() and _state(thread) != "R"
-            if is_whole and (threads := parse_dump(before, responder.main_thread)):
+            threads = parse_dump(before, responder.main_thread) if is_whole else []
+            if threads:
                 return _Answer(threads, holds_gil=True)
         return _Answer([], holds_gil=True, missing="silent")
 

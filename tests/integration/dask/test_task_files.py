@@ -192,3 +192,12 @@ def test_on_a_host_that_cannot_mount_the_task_fails_and_says_why(module_lab):
     ran, _ = round_trip(module_lab, "no-fuse", None, "--workdir=/tmp", check=False)
     assert ran.returncode == 1
     assert "This host cannot see the job's directory" in ran.stderr and "fuse" in ran.stderr.lower()
+
+
+@pytest.mark.extended
+def test_where_homes_differ_the_task_fails_and_names_workdir(lab):
+    write_files(lab.controller.home / "homes", {"config.txt": ""})
+    flags = "--hosts=a,b", "--sync-dir=.", "--on-master", "--devices=all"
+    code = "found = in_task(write, os.path.abspath('result'))"
+    ran = lab.gpulaunch("run", *flags, *job_command(code), cwd=lab.controller.home / "homes")
+    assert "Start the cluster with a --workdir" in json.loads(ran.stdout)

@@ -86,7 +86,8 @@ class Coordinator:
         """Listen, and return the port."""
         context = tls_context(directory, ssl.PROTOCOL_TLS_SERVER)
         assignment = self._assignment
-        address, port = assignment["coordinator_address"], assignment["coordinator_port"]
+        address = assignment["coordinator_address"]
+        port = assignment["coordinator_port"]
         while True:
             try:
                 self._server = await asyncio.start_server(
@@ -148,7 +149,8 @@ class Uplink:
         self._handlers = {**STOP.handlers(self._agent), **handlers}
         self._names = names
         assignment = self._assignment
-        address, port = assignment["coordinator_address"], assignment["coordinator_port"]
+        address = assignment["coordinator_address"]
+        port = assignment["coordinator_port"]
         try:
             # The port has been tried, so silence means a master that all hosts call at once.
             peer = await asyncio.wait_for(self._join(), assignment["start_timeout"] / 2)

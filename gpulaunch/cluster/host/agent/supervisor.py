@@ -253,7 +253,9 @@ class Supervisor:
         """The services and workers, or those with these names."""
         lasting = (each for each in self.processes if each.spec["role"] != "transient")
         found = {each.spec["name"]: each for each in lasting}
-        return [found[name] for name in (found if names is None else names)]
+        if names is None:
+            return list(found.values())
+        return [found[name] for name in names]
 
     def gpu_claims(self) -> list[GpuClaim]:
         return [

@@ -62,7 +62,8 @@ def why_fresh(arguments: list[str], env: dict[str, str], folders: list[str]) -> 
         if loaded and name != "__main__" and loaded != _find_module(name, folders):
             return f"its own module {name} would be hidden by one that is imported already"
     script = _find_module(arguments[1], folders) if is_module else arguments[0]
-    if script and (line := _line_setting_a_variable(script)):
+    line = script and _line_setting_a_variable(script)
+    if line:
         return f"line {line} of {script} sets a variable before an import that may read it"
     return None
 

@@ -16,7 +16,8 @@ class _WaitingFile(io.FileIO):
     def write(self, data: Any, /) -> int:
         rest = whole = memoryview(data).cast("B")
         while rest:
-            if (written := super().write(rest)) is None:
+            written = super().write(rest)
+            if written is None:
                 room = select.poll()
                 room.register(self, select.POLLOUT)
                 room.poll()

@@ -36,7 +36,8 @@ READY = b"\n@gpulaunch frames\n"
 
 def main(code: dict[str, bytes]) -> None:
     # Keep the pipe to ourselves, so that no stray print can damage a frame.
-    incoming, outgoing = os.dup(0), os.dup(1)
+    incoming = os.dup(0)
+    outgoing = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sweep.set_tag(None)  # The gateway must outlast a stop of the run.

@@ -266,7 +266,8 @@ def _changed_packages(status: AgentStatus) -> list[str]:
 
 
 async def _final_status(log_directory: str | None) -> AgentStatus | None:
-    with ignoring(ValueError):
-        if log_directory and (content := await read_final_status(Path(log_directory))):
+    content = await read_final_status(Path(log_directory)) if log_directory else None
+    if content:
+        with ignoring(ValueError):
             return parse_final_status(json.loads(content))
     return None

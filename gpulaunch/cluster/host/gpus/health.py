@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from ....base.text import plural
 from ...facts import Gpu, Health
 
-_UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
+_UNCORRECTED = 1
+_SINCE_DRIVER_LOAD = 0
 _RECOVERY_ACTION_FIELD = 230  # Older bindings have no name for it.
 _PROHIBITED = 2
 EXCLUSIVE_PROCESS = 3
@@ -28,7 +29,9 @@ _RECOVERY_ACTIONS = {
     7: "a reboot",
 }
 # Being idle, or at the power limit, also lowers the clocks, and is no fault.
-_HARDWARE_SLOWDOWN, _THERMAL_SLOWDOWN, _POWER_BRAKE = 0x08, 0x20 | 0x40, 0x80
+_HARDWARE_SLOWDOWN = 0x08
+_THERMAL_SLOWDOWN = 0x20 | 0x40
+_POWER_BRAKE = 0x80
 _SLOWEST_WORKING_STATE = 4
 """Above this performance state a card saves power, and may narrow its link to do so."""
 
@@ -129,7 +132,8 @@ def _remarks(readings: HealthReadings) -> Iterator[str]:
         # From Ampere on, a card contains most errors: it ends one program and retires the page.
         yield f"{_describe_ecc_errors(readings.ecc_errors)}, but needs no recovery"
     # NVML's maximum is the card's, and many slots and cloud machines have fewer lanes by design.
-    width, widest = readings.link_width, readings.max_link_width
+    width = readings.link_width
+    widest = readings.max_link_width
     is_saving_power = (readings.performance_state or 0) > _SLOWEST_WORKING_STATE
     if width and widest and width < widest and not is_saving_power:
         yield f"its PCIe link is x{width}, and the card could do x{widest}"

@@ -175,7 +175,8 @@ class Log:
 
     def _store_piece(self, size: int) -> None:
         self._cancel_piece_timer()
-        piece, self._unfinished = self._unfinished[:size], self._unfinished[size:]
+        piece = self._unfinished[:size]
+        self._unfinished = self._unfinished[size:]
         if piece:
             self._store_output(PIECE, piece)
 

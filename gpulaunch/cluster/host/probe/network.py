@@ -17,9 +17,14 @@ from ...facts import Address, ProbeAttempt, ProbeTarget, ProcessInfo
 from .. import processes
 
 # The kernel's constants, from rtnetlink(7) and netdevice(7).
-_RTM_NEWADDR, _RTM_GETADDR, _NLM_F_DUMP_REQUEST, _RT_SCOPE_LINK = 20, 22, 0x301, 253
-_IFA_ADDRESS, _IFA_LOCAL = 1, 2
-_SIOCGIFFLAGS, _IFF_UP = 0x8913, 1
+_RTM_NEWADDR = 20
+_RTM_GETADDR = 22
+_NLM_F_DUMP_REQUEST = 0x301
+_RT_SCOPE_LINK = 253
+_IFA_ADDRESS = 1
+_IFA_LOCAL = 2
+_SIOCGIFFLAGS = 0x8913
+_IFF_UP = 1
 
 
 def addresses() -> list[Address]:

@@ -32,11 +32,12 @@ _CUDA_FOLDERS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/usr/lib/
 
 
 def describe() -> SoftwareFacts:
+    installed = {path: distributions_in(path) for path in sys.path}
     return {
         "python": sys.executable,
         "python_version": "{}.{}.{}".format(*sys.version_info),
         "packages": packages(),
-        "installed": {path: found for path in sys.path if (found := distributions_in(path))},
+        "installed": {path: found for path, found in installed.items() if found},
         "ucx_modules": ucx_modules(),
         "sanitizer": sanitizer(),
     }
@@ -69,7 +70,8 @@ def packages() -> dict[str, str]:
     """Versions by import name. The version is empty where no metadata tells it."""
     versions = {k: v for path in reversed(sys.path) for k, v in distributions_in(path).items()}
     # A bare folder of that name, such as ~/dask, would count as a namespace package.
-    found = [name for name in _PACKAGES if (spec := find_spec(name)) and spec.origin]
+    specs = filter(None, map(find_spec, _PACKAGES))
+    found = [spec.name for spec in specs if spec.origin]
     return {name: versions.get(name, "") for name in found}
 
 

@@ -31,7 +31,8 @@ def memory() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _cgroups("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            if (limit := read_text(f"{group}/{name}")).isdigit():
+            limit = read_text(f"{group}/{name}")
+            if limit.isdigit():
                 limits.append(int(limit))
     return min(limits)
 

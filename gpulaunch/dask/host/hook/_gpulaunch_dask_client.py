@@ -103,7 +103,9 @@ QUESTIONS: dict[str, Callable[[str], Any]] = {
 def _patch(kind: Any) -> None:
     from dask.base import annotate
 
-    connect, submit, close = kind._ensure_connected, kind._graph_to_futures, kind._close
+    connect = kind._ensure_connected
+    submit = kind._graph_to_futures
+    close = kind._close
 
     async def introduce_and_connect(client: Any, timeout: float | None = None) -> None:
         code = client.scheduler and kind._gpulaunch_code.get(client.scheduler.address)
@@ -152,7 +154,8 @@ class _Introduction:
     async def make(self, timeout: float | None) -> None:
         from distributed.comm.core import connect
 
-        client, code = self._client, self._code
+        client = self._client
+        code = self._code
         _refuse_other_modules(code)
         comm = await connect(client.scheduler.address, timeout, **client.connection_args)
         self.comm = comm
