@@ -1,11 +1,12 @@
 """The supervisor and the lease, in this process and with real little programs."""
 
+import asyncio
 import os
 import signal
 import subprocess
 
 import pytest
-from in_process import new_supervisor, wait_for
+from in_process import PATIENCE, new_supervisor, wait_for
 from lab import wait_until
 
 from gpulaunch.base import timeouts
@@ -42,6 +43,17 @@ async def test_a_process_can_succeed_or_fail(supervisor, script, state, code, re
     await process.task
     status = process.status()
     assert (status["state"], status["exit_code"], status["reason"]) == (state, code, reason)
+
+
+async def test_a_command_gets_its_grace_even_before_its_start_is_known(supervisor, tmp_path):
+    script = "trap 'touch saved; exit' TERM; touch ready; while :; do sleep 0.01; done"
+    process = supervise(supervisor, script)
+    while not (process.attempt and process.attempt.family):
+        await asyncio.sleep(0)
+    wait_until((tmp_path / "ready").exists, "its start")  # The event loop stands still meanwhile.
+    assert not process.attempt.is_ready
+    await process.close(PATIENCE)
+    assert (tmp_path / "saved").exists()
 
 
 async def test_it_runs_in_the_workloads_environment(supervisor):

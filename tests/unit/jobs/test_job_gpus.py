@@ -41,13 +41,14 @@ class Machine:
             for g in self.gpus
         ]
         self.assignment = {"gpus": gpus, "shares_gpus": shares_gpus}
-        return JobGpus(self.assignment, SimpleNamespace(driver=self, processes=processes))
+        workers = [each for each in processes if each.spec["role"] == "worker"]
+        return JobGpus(self.assignment, SimpleNamespace(driver=self, managed=lambda: workers))
 
 
 def supervised(pid, tag, sees, job=None):
     return SimpleNamespace(
         attempt=SimpleNamespace(pid=pid, tag=tag),
-        spec={"env": {"CUDA_VISIBLE_DEVICES": sees}, "role": "job" if job else "worker"},
+        spec={"env": {"CUDA_VISIBLE_DEVICES": sees}, "role": "transient" if job else "worker"},
     )
 
 

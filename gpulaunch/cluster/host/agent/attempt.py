@@ -128,7 +128,8 @@ class Attempt:
 
     async def terminate(self, grace: float) -> None:
         """Send it and its descendants SIGTERM, and SIGKILL after `grace`."""
-        if self.is_ready and self.family:
+        # A command may run for a moment before we know that it does.
+        if self.family and (self.is_ready or self._spec["ready"] == "started"):
             # Even at no grace, Python's resource tracker must get to remove the shared memory.
             await self.family.end(max(grace, timeouts.TERM))
         else:
