@@ -23,6 +23,7 @@ from ...base.ports import listen
 from ...base.run_id import CA, KEY
 from ...base.tls import TlsSocket, tls_context_of
 from ...base.waiting import background, first
+from ...base.wire import MAX_FRAME
 from ..messages import DirectAddress
 
 T = TypeVar("T")
@@ -90,6 +91,8 @@ class DirectConnection:
 
     def _read(self) -> bytes:
         (length,) = _LENGTH.unpack(self._read_exactly(_LENGTH.size))
+        if length > MAX_FRAME:
+            raise ConnectionAbortedError(f"a batch of {length} bytes is too long")
         return self._read_exactly(length)
 
     def _read_exactly(self, size: int) -> bytes:
