@@ -55,10 +55,12 @@ class TlsSocket:
     def send(self, *pieces: bytes | memoryview) -> None:
         """The socket's time limit is for each part, so a slow link does not count as broken."""
         for piece in pieces:
-            for start in range(0, len(piece), _AT_ONCE):
-                if self._outgoing.pending >= _AT_ONCE:
-                    self._flush()
-                self._tls.write(memoryview(piece)[start : start + _AT_ONCE])
+            while len(piece) > _AT_ONCE:
+                self._tls.write(memoryview(piece)[:_AT_ONCE])
+                self._flush()
+                piece = memoryview(piece)[_AT_ONCE:]
+            if piece:
+                self._tls.write(piece)
         self._flush()
 
     def receive(self, buffer: memoryview, least: int) -> int:

@@ -134,7 +134,8 @@ class Client:
 
     def _next_request(self, buffer: memoryview) -> int:
         """Put it behind room for the prefix. Returns where it ends, or 0 once it is unmounted."""
-        is_coming = not self._waiting and is_readable_soon(self._device)
+        is_calm = not (self._waiting or self._long_writes.has_news)
+        is_coming = is_calm and is_readable_soon(self._device)
         if self._closed and not is_coming:
             buffer[PREFIX.size : _BODY] = fuse.request(fuse.NOTHING)
             return _BODY
@@ -164,35 +165,42 @@ class Client:
             return
         is_alone = not self._waiting
         waiting = self._waiting[unique] = _Waiting(pid, time.monotonic())
-        if not is_alone or size >= channel.LARGE:
+        if is_piece(opcode, body):
             self._readers.relieve()
-        if not (is_alone or is_piece(opcode, body)):
-            self._long_writes.wait()
-        if not is_alone and opcode in (fuse.FLUSH, fuse.RELEASE):
-            self._wait_for_abandoned(waiting.since)
-        error = self._long_writes.error_for(opcode, body)
-        if error:
-            self._tell_kernel(fuse.reply(unique, error=error))
-        elif is_piece(opcode, body):
             self._long_writes.send(unique, buffer[:size])
         elif is_alone and is_long_read(opcode, body):
             self._readers.relieve()
             self._long_reads.answer(unique, node, body)
-        elif opcode in (fuse.SETLK, fuse.SETLKW):
-            self._readers.relieve()
-            self._lock(self._with_closed(buffer, size), waiting)
         else:
-            self._pass_on(opcode, self._with_closed(buffer, size), is_alone)
+            self._ask_server(opcode, unique, self._with_closed(buffer, size), waiting, is_alone)
         self._waiting.pop(unique, None)
 
     def _with_closed(self, buffer: memoryview, size: int) -> memoryview:
         """The message that ends there, with the closed files' handles after it."""
+        if not self._closed:
+            return buffer[:size]
         with self._closing:
             handles = b"".join(self._closed)
             self._closed.clear()
         buffer[size : size + len(handles)] = handles
-        size += len(handles)
-        return buffer[:size]
+        return buffer[: size + len(handles)]
+
+    def _ask_server(
+        self, opcode: int, unique: int, message: memoryview, waiting: _Waiting, is_alone: bool
+    ) -> None:
+        is_lock = opcode in (fuse.SETLK, fuse.SETLKW)
+        if is_lock or not is_alone or len(message) >= channel.LARGE:
+            self._readers.relieve()
+            self._long_writes.wait()
+            if opcode in (fuse.FLUSH, fuse.RELEASE):
+                self._wait_for_abandoned(waiting.since)
+        error = self._long_writes.error_for(opcode, message[_BODY:])
+        if error:
+            self._tell_kernel(fuse.reply(unique, error=error))
+        elif is_lock:
+            self._lock(message, waiting)
+        else:
+            self._pass_on(opcode, message, is_alone)
 
     def _pass_on(self, opcode: int, message: memoryview, is_alone: bool) -> None:
         used = self._channels.take()

@@ -58,8 +58,8 @@ class LongReads:
             ahead = self._ahead
             self._ahead = self._read_ahead(other, unique, read)
             earlier = ahead.reply.result() if ahead else None
-            is_right_guess = ahead and ahead.read == read
-            reply = channel.ask(ahead.request if ahead and is_right_guess else read.request(unique))
+            request = ahead.request if ahead and ahead.read == read else read.request(unique)
+            reply = channel.ask(request)
             _, error, _ = fuse.OUT_HEADER.unpack_from(reply)
             if earlier and reply == SAME_AGAIN:
                 reply = earlier

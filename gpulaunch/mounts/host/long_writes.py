@@ -50,6 +50,9 @@ class LongWrites:
         earlier = [arrival for each, arrival in list(self._under_way) if each == handle]
         if len(earlier) >= _UNDER_WAY:
             earlier[-_UNDER_WAY].wait()
+        if handle in self._errors:
+            self._tell_kernel(fuse.reply(unique, error=self._errors[handle]))
+            return
 
         def may_follow() -> bool:
             for arrival in earlier:

@@ -10,9 +10,12 @@ from collections.abc import Callable
 
 from ...base.debug import logger
 from . import fuse
-from .channel import Greeting
+from .channel import LARGE, Greeting
 from .nodes import Descriptor, Node, Nodes, error
 from .open_files import OpenFiles
+
+Reply = tuple[bytes, ...]
+"""A large one is in two pieces, which saves a copy."""
 
 _PASSED_FLAGS = os.O_ACCMODE | os.O_TRUNC | os.O_EXCL
 """The kernel sees to O_SYNC by itself, and each write says whether it appends."""
@@ -61,20 +64,22 @@ class Operations:
             fuse.SETLKW: files.setlk,
         }
 
-    def answer(self, request: memoryview) -> bytes:
+    def answer(self, request: memoryview) -> Reply:
         length, opcode, unique, node, _ = fuse.IN_HEADER.unpack_from(request)
         for closed in range(length, len(request), fuse.U64.size):
             self._files.release(node, request[closed:])
         handler = self._handlers.get(opcode)
         if not handler:  # The kernel asks only once, and then does without.
-            return fuse.reply(unique, error=errno.ENOSYS)
+            return (fuse.reply(unique, error=errno.ENOSYS),)
         try:
-            return fuse.reply(unique, handler(node, request[fuse.IN_HEADER.size : length]))
+            body = handler(node, request[fuse.IN_HEADER.size : length])
         except OSError as failure:
-            return fuse.reply(unique, error=failure.errno or errno.EIO)
+            return (fuse.reply(unique, error=failure.errno or errno.EIO),)
         except Exception:  # Without an answer, the client would ask again for ever.
             logger.exception("request %d has failed", opcode)
-            return fuse.reply(unique, error=errno.EIO)
+            return (fuse.reply(unique, error=errno.EIO),)
+        header = fuse.OUT_HEADER.pack(fuse.OUT_HEADER.size + len(body), 0, unique)
+        return (header + body,) if len(body) < LARGE else (header, body)
 
     def close(self) -> None:
         """Close the client's files, which ends its locks."""

@@ -17,7 +17,7 @@ from ...base.tls import TlsSocket
 from . import channel, fuse
 from .channel import Greeting
 from .nodes import Nodes
-from .operations import Operations
+from .operations import Operations, Reply
 from .polling import is_readable_soon
 
 _TICK = 0.1
@@ -29,7 +29,7 @@ class _LastAnswer:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     number: int = 0
-    reply: bytes = b""
+    reply: Reply = ()
 
 
 class _Session:
@@ -41,7 +41,7 @@ class _Session:
         self._operations = operations
         self._last = [_LastAnswer() for _ in range(channel.READ_AHEAD_CHANNELS.stop)]
 
-    def answer(self, channel_number: int, message: memoryview) -> bytes | None:
+    def answer(self, channel_number: int, message: memoryview) -> Reply | None:
         """None for what an earlier connection delivers late, and once the session has ended."""
         _, number = channel.PREFIX.unpack_from(message)
         request = message[channel.PREFIX.size :]
@@ -52,8 +52,8 @@ class _Session:
             self.last_heard = time.monotonic()
             if number > last.number:
                 reply = self._operations.answer(request)
-                is_same = len(reply) >= channel.LARGE and reply == last.reply
-                last.reply = channel.SAME_AGAIN if is_same else reply
+                is_same = len(reply) > 1 and reply == last.reply
+                last.reply = (channel.SAME_AGAIN,) if is_same else reply
                 last.number = number
             if fuse.IN_HEADER.unpack_from(request)[1] == fuse.DESTROY:
                 self.end()
@@ -147,7 +147,7 @@ class Server:
             reply = session.answer(greeting["channel"], message)
             if reply is None:
                 return
-            connection.send(reply)
+            connection.send(*reply)
 
     def _find_session(self, greeting: Greeting) -> _Session | None:
         if greeting["export"] != self.export:

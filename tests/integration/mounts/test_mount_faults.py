@@ -3,6 +3,7 @@
 import random
 import sys
 
+import psutil
 import pytest
 from bare_hosts import small_disk
 from chaos import Figures
@@ -111,6 +112,22 @@ def test_a_partition_delays_and_leaves_callers_killable(module_lab, hosts):
             doomed.process.wait(30)
         assert patient.result() is None
         assert patient("fcntl.lockf(open('lock', 'w'), fcntl.LOCK_EX)") is None
+
+
+def test_a_partition_during_a_long_write_takes_few_threads(module_lab, hosts):
+    a, b = hosts
+    with Export(a) as export:
+        point = export.mount(b)
+        python = export.python(b, point)
+        python("data = bytes(2**23); f = open('f', 'wb', buffering=0); other = open('g', 'w')")
+        with module_lab.partition(a, b):
+            python.begin("other.close() or f.write(data)")
+            wait_until_in_request(python)
+            stuck = export.python(b, "/")
+            stuck.begin(f"os.listdir('{point}')")
+            wait_until_in_request(stuck)
+            assert psutil.Process(export.clients[point].pid).num_threads() < 20
+        assert (python.result(), sorted(stuck.result())) == (2**23, ["f", "g"])
 
 
 def test_a_long_partition_fails_the_writer_and_frees_its_locks(module_lab, hosts):

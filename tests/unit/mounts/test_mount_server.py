@@ -33,7 +33,7 @@ def operations(served):
 
 def ask(operations, opcode, node, body):
     """The reply's body, or the name of its error."""
-    reply = operations.answer(memoryview(fuse.request(opcode, node, body)))
+    reply = b"".join(operations.answer(memoryview(fuse.request(opcode, node, body))))
     error = -fuse.OUT_HEADER.unpack_from(reply)[1]
     return errno.errorcode[error] if error else reply[fuse.OUT_HEADER.size :]
 
@@ -92,7 +92,7 @@ def test_a_request_is_applied_once_however_often_and_late_it_arrives(served, ope
     session = _Session(operations)
     mkdir = fuse.MKDIR, fuse.MKDIR_IN.pack(0o700) + b"d\0"
     assert send(1, *mkdir) == send(1, *mkdir)
-    assert send(2, fuse.RMDIR, b"d\0") == fuse.reply(0)
+    assert send(2, fuse.RMDIR, b"d\0") == (fuse.reply(0),)
     assert send(1, *mkdir) is None
     session.end()
     assert send(3, *mkdir) is None
