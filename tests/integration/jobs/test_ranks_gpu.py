@@ -73,7 +73,7 @@ def test_forked_ranks_reduce_with_nccl_and_train(machine, flags):
 def test_a_module_that_initialises_cuda_is_refused(machine, flags):
     folder = machine.home / "modules"
     folder.mkdir()
-    (folder / "starts_cuda.py").write_text("import torch\ntorch.cuda.is_available()\n")
+    (folder / "starts_cuda.py").write_text("import torch\ntorch.cuda.init()\n")
     path = f"--env=PYTHONPATH={folder}:{machine.environment['PYTHONPATH']}"
     command = ["start", *flags, "--no-dask", path, "--pre-import=torch,starts_cuda"]
     result = machine.gpulaunch(*command, check=False)
