@@ -6,6 +6,7 @@ a network of its own.
 
 import re
 import sys
+from importlib.util import find_spec
 
 import pytest
 from bare_hosts import write_files
@@ -85,7 +86,8 @@ def test_a_standalone_torchrun_on_each_host_is_one_world(lab):
 
 
 def test_lightning_trains(lab):
-    pytest.importorskip("lightning")
+    if not find_spec("lightning"):  # Its import would set variables for all later tests.
+        pytest.skip("needs lightning")
     result, _ = run(lab, "python", "with_lightning.py")
     assert result.returncode == 0 and result.stdout.count("ranks 3 on cuda:0") == 3
 
