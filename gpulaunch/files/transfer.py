@@ -121,11 +121,9 @@ async def _listen(
     return address
 
 
-async def _pack(
-    files: Iterable[batches.Outgoing], size: int
-) -> AsyncGenerator[batches.Batch, None]:
+async def _pack(files: Iterable[batches.Outgoing]) -> AsyncGenerator[batches.Batch, None]:
     with reading_files():
-        async with aclosing(batches.pack(files, size)) as packed:
+        async with aclosing(batches.pack(files)) as packed:
             async for batch in packed:
                 yield batch
 
@@ -253,21 +251,18 @@ class Transfer:
     async def _feed(self, label: str, offsets: dict[str, int], size: int, has_next: bool) -> None:
         """Send to the first host of a chain."""
         calls = self._on(label)
-        files = self.manifest.objects(offsets)
         connection = None
         if label not in self._ssh_only:
             connection = await connect_directly(calls, self.settings, size)
         if not connection:
-            await self._send_batches(
-                _pack(files, batches.SIZE), calls.take_batch, _BATCHES_UNDER_WAY
-            )
+            await self._send_batches(offsets, calls.take_batch, _BATCHES_UNDER_WAY)
             if has_next:
                 await calls.take_batch(b"")
             return
 
         async def send() -> None:
             with ignoring(ConnectionError):  # The host says what has become of the round.
-                await self._send_batches(_pack(files, batches.LARGE_SIZE), connection.send, 1)
+                await self._send_batches(offsets, connection.send, 1)
                 await connection.send(b"")
 
         with closing(connection):
@@ -276,10 +271,7 @@ class Transfer:
             self._ssh_only.add(label)
 
     async def _send_batches(
-        self,
-        packed: AsyncGenerator[batches.Batch, None],
-        deliver: Callable[[bytes], Awaitable[None]],
-        at_once: int,
+        self, offsets: dict[str, int], deliver: Callable[[bytes], Awaitable[None]], at_once: int
     ) -> None:
         under_way = deque[asyncio.Task[None]]()
 
@@ -291,7 +283,7 @@ class Transfer:
                 self.reporter.transfer(self.phase, min(self._done, self._total - 1), self._total)
 
         try:
-            async with aclosing(packed):
+            async with aclosing(_pack(self.manifest.objects(offsets))) as packed:
                 async for batch in packed:
                     under_way.append(asyncio.create_task(send(batch)))
                     if len(under_way) >= at_once:

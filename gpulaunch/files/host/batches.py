@@ -1,4 +1,4 @@
-"""Batches: about a megabyte of files, or of a file, compressed together. All content travels so."""
+"""Batches: a few megabytes of files, or of a file, compressed together. All content travels so."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import NamedTuple
 
-SIZE = 2**20
-LARGE_SIZE = 4 * SIZE
-"""For a direct connection, which is faster with fewer batches."""
+_SIZE = 2**20
+_SIZE_WHEN_FAST = 4 * _SIZE
 _HEADER_PER_PIECE = 100
 _THREADS = max(1, min((os.cpu_count() or 1) // 2, 8))
+_AHEAD = 9
+"""More than the threads, so that the link has work while a batch is slow to compress."""
 _PLAIN, _COMPRESSED = b"p", b"z"
 """A batch's first byte."""
 _BYTES_PER_SECOND = {6: 25e6, 1: 60e6}
 """About what one core compresses at these levels of zlib."""
 _FAST = 150e6
 """From these bytes a second on, the hosts would spend longer decompressing than it saves."""
-_REMEMBERED = 16 * SIZE
+_REMEMBERED = 16 * _SIZE
 _SAMPLE_STRIDE = 61
 
 
@@ -58,9 +59,17 @@ class _Link:
     @property
     def level(self) -> int:
         """The hardest compression that it leaves time for."""
-        speed = self._bytes / self._seconds
-        levels = (level for level, rate in _BYTES_PER_SECOND.items() if rate * _THREADS > speed)
-        return next(levels, 0) if speed < _FAST else 0
+        rates = _BYTES_PER_SECOND.items()
+        levels = (level for level, rate in rates if min(rate * _THREADS, _FAST) > self._speed)
+        return next(levels, 0)
+
+    @property
+    def batch_size(self) -> int:
+        return _SIZE if self._speed < _FAST else _SIZE_WHEN_FAST
+
+    @property
+    def _speed(self) -> float:
+        return self._bytes / self._seconds
 
     def note(self, size: int, seconds: float) -> None:
         kept = _REMEMBERED / (_REMEMBERED + size)
@@ -68,14 +77,17 @@ class _Link:
         self._seconds = (self._seconds + seconds) * kept
 
 
-async def pack(files: Iterable[Outgoing], size: int = SIZE) -> AsyncGenerator[Batch, None]:
+async def pack(files: Iterable[Outgoing]) -> AsyncGenerator[Batch, None]:
     """Read and compress in threads, a few batches ahead. Raises OSError."""
-    plain = _plain_batches(files, size)
-    ahead: deque[asyncio.Task[Batch]] = deque()
     link = _Link()
+    plain = _plain_batches(files, link)
+    ahead: deque[asyncio.Task[Batch]] = deque()
     try:
         while True:
-            while len(ahead) <= _THREADS and (batch := await asyncio.to_thread(next, plain, None)):
+            while len(ahead) < _AHEAD:
+                batch = await asyncio.to_thread(next, plain, None)
+                if not batch:
+                    break
                 ahead.append(asyncio.create_task(asyncio.to_thread(_compress, batch, link.level)))
             if not ahead:
                 return
@@ -92,7 +104,7 @@ def decompress(batch: bytes) -> bytes:
     """The same batch, plain. Several threads may do this ahead of the one that unpacks."""
     if not batch.startswith(_COMPRESSED):
         return batch
-    return zlib.decompressobj().decompress(memoryview(batch)[1:], 4 * LARGE_SIZE)
+    return zlib.decompressobj().decompress(memoryview(batch)[1:], 4 * _SIZE_WHEN_FAST)
 
 
 def unpack(batch: bytes) -> Iterator[Piece]:
@@ -103,10 +115,10 @@ def unpack(batch: bytes) -> Iterator[Piece]:
         position += size
 
 
-def _plain_batches(files: Iterable[Outgoing], size: int) -> Iterator[Batch]:
+def _plain_batches(files: Iterable[Outgoing], link: _Link) -> Iterator[Batch]:
     header: list[tuple[str, int, bool, int]] = []
     chunks: list[bytes] = []
-    room = size
+    room = link.batch_size
 
     def finish() -> Batch:
         data = b"".join([_PLAIN, json.dumps(header).encode(), b"\n", *chunks])
@@ -129,7 +141,7 @@ def _plain_batches(files: Iterable[Outgoing], size: int) -> Iterator[Batch]:
                 room -= len(chunk) + _HEADER_PER_PIECE
                 if room <= 0:
                     yield finish()
-                    room = size
+                    room = link.batch_size
     if header:
         yield finish()
 

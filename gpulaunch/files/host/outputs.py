@@ -106,10 +106,10 @@ def modification_times(paths: list[str]) -> list[int | None]:
     return times
 
 
-async def read_files(paths: list[str], size: int = batches.SIZE) -> AsyncGenerator[bytes, None]:
+async def read_files(paths: list[str]) -> AsyncGenerator[bytes, None]:
     """Batches, whose keys are the paths' positions. A file that has gone is skipped."""
     files = (batches.Outgoing(str(n), path) for n, path in enumerate(paths) if os.path.exists(path))
-    async with aclosing(batches.pack(files, size)) as packed:
+    async with aclosing(batches.pack(files)) as packed:
         async for batch in packed:
             yield batch.data
 

@@ -11,7 +11,6 @@ from ...base.debug import ignoring
 from ...cluster.host.probe.network import addresses
 from .. import messages as f
 from . import cleaning, outputs, project
-from .batches import LARGE_SIZE
 from .direct import DirectConnection, Listener
 from .manifest import digest_of_file
 from .receiver import Receiver
@@ -95,7 +94,7 @@ class FileService:
 
     async def send_directly(self, paths: list[str]) -> None:
         with closing(self._connection) as connection, ignoring(ConnectionError):
-            async with aclosing(outputs.read_files(paths, LARGE_SIZE)) as batches:
+            async with aclosing(outputs.read_files(paths)) as batches:
                 async for batch in batches:
                     await connection.send(batch)
             await connection.send(b"")
