@@ -143,7 +143,7 @@ class Transfer:
     _missing: dict[str, MissingObjects | None] = field(default_factory=dict)
     _broken_links: set[tuple[str, str]] = field(default_factory=set)
     _ssh_only: set[str] = field(default_factory=set)
-    """The hosts to which a direct connection from here has failed."""
+    """The hosts to which a direct connection from here has broken off."""
     _broken_rounds: int = 0
     _stuck_rounds: int = 0
     _done: int = 0

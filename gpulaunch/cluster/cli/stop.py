@@ -31,7 +31,7 @@ async def stop_command(invocation: Invocation, forget: bool) -> None:
     """
     options = invocation.options
     terminal = invocation.terminal
-    name = invocation.options.cluster
+    name = options.cluster
     hostfile = read_hosts(options, terminal)
     hosts = labelled(hostfile.hosts) if hostfile else {}
     # Hosts from a config file or a variable are the user's usual ones, not a choice of cluster.

@@ -266,10 +266,12 @@ def _local_paths(record: Record) -> list[str]:
 
 
 def _choose_files(record: Record, are_local: bool) -> None:
-    missing = [p for p in _local_paths(record) if not os.path.exists(p)]
-    if are_local and missing:
-        what = f"this machine lacks {name_some(missing)}"
-        raise OptionError(Problem("--local-files", what, "put them there, or leave this flag out"))
+    if are_local:
+        missing = [p for p in _local_paths(record) if not os.path.exists(p)]
+        if missing:
+            what = f"this machine lacks {name_some(missing)}"
+            fix = "put them there, or leave this flag out"
+            raise OptionError(Problem("--local-files", what, fix))
     record.sync = replace(record.sync, elsewhere=None if are_local else record.started_on)
 
 

@@ -241,7 +241,7 @@ class SchedulerProcess(SupervisedProcess):
 
     async def classify_exit(self, attempt: Attempt) -> Exit:
         """It comes back empty, so that no job dies of it. Its workers begin afresh too."""
-        self._ends = self._ends + 1
+        self._ends += 1
         self._is_up = False
         self._departures.clear()
         self._workload.scheduler_ended(self._ends)

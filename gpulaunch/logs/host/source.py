@@ -125,7 +125,7 @@ class LogSource:
         moment = None
         for line, following in pairwise(data.split(b"\n")):
             start = end
-            end = end + len(line) + 1
+            end += len(line) + 1
             if line[:STAMP_SIZE] != stamp:
                 stamp = line[:STAMP_SIZE]
                 moment = _time_of(line)

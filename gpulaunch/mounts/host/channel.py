@@ -31,6 +31,8 @@ PREFIX = Struct("<I4xQ")
 
 After the request come the handles of the files that have been closed since the last one.
 """
+BODY = PREFIX.size + fuse.IN_HEADER.size
+"""Where a request's body begins in its message."""
 CHANNELS = 8
 """For the kernel's requests. The next one has the heartbeats."""
 READ_AHEAD_CHANNELS = range(CHANNELS + 1, CHANNELS + 3)
@@ -65,14 +67,14 @@ def new_buffer() -> memoryview:
 
 
 def receive(
-    connection: TlsSocket, buffer: memoryview, on_large: Callable[[], object] = bool
+    connection: TlsSocket, buffer: memoryview, on_large: Callable[[], object] | None = None
 ) -> memoryview:
     """The next message, which begins with its length. The peer sends no other until it is asked."""
     size = connection.receive(buffer, fuse.U32.size)
     (length,) = fuse.U32.unpack_from(buffer)
     if length > len(buffer):
         raise ConnectionAbortedError(f"a message of {length} bytes is too long")
-    if length >= LARGE:
+    if on_large and length >= LARGE:
         on_large()
     if size < length:
         connection.receive(buffer[size:], length - size)
@@ -135,7 +137,7 @@ class Channel:
             connection.send(message)
             if on_delay and not is_readable_soon(connection.plain.fileno()):
                 on_delay()
-            return receive(connection, self._buffer, on_delay or bool)
+            return receive(connection, self._buffer, on_delay)
 
         return self._insist(message, exchange)
 

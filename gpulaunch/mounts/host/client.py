@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from ...base import timeouts
 from ...base.debug import ignoring
 from . import channel, fuse
-from .channel import PREFIX, Channel, Channels, Greeting, Lost
+from .channel import BODY, PREFIX, Channel, Channels, Greeting, Lost
 from .long_reads import LongReads, is_long_read
 from .long_writes import PIECE, LongWrites, is_piece
 from .polling import is_readable_soon
@@ -32,7 +32,6 @@ _LONGEST_LOCK_PAUSE = 0.02
 _CLOSING_TIME = 0.05
 """The kernel reports a file's last close afterwards, so a `flock` may outlast it by so long."""
 _PF_EXITING = 4
-_BODY = PREFIX.size + fuse.IN_HEADER.size
 
 
 @dataclass(slots=True)
@@ -137,8 +136,8 @@ class Client:
         is_calm = not (self._waiting or self._long_writes.has_news)
         is_coming = is_calm and is_readable_soon(self._device)
         if self._closed and not is_coming:
-            buffer[PREFIX.size : _BODY] = fuse.request(fuse.NOTHING)
-            return _BODY
+            buffer[PREFIX.size : BODY] = fuse.request(fuse.NOTHING)
+            return BODY
         while True:
             try:
                 return PREFIX.size + os.readv(self._device, [buffer[PREFIX.size :]])
@@ -160,7 +159,7 @@ class Client:
 
     def _handle(self, buffer: memoryview, size: int) -> None:
         _, opcode, unique, node, pid = fuse.IN_HEADER.unpack_from(buffer, PREFIX.size)
-        body = buffer[_BODY:size]
+        body = buffer[BODY:size]
         if self._handle_here(opcode, unique, node, body):
             return
         is_alone = not self._waiting
@@ -194,7 +193,7 @@ class Client:
             self._long_writes.wait()
             if opcode in (fuse.FLUSH, fuse.RELEASE):
                 self._wait_for_abandoned(waiting.since)
-        error = self._long_writes.error_for(opcode, message[_BODY:])
+        error = self._long_writes.error_for(opcode, message[BODY:])
         if error:
             self._tell_kernel(fuse.reply(unique, error=error))
         elif is_lock:
@@ -282,7 +281,7 @@ class Client:
         Before Linux 6.6 it would. There the kernel drops a file's pages when it is opened, and
         before any read at which its size or time has changed.
         """
-        (flags,) = fuse.U32.unpack_from(message, _BODY)
+        (flags,) = fuse.U32.unpack_from(message, BODY)
         if self._can_map_uncached or flags & (os.O_WRONLY | os.O_APPEND):
             place = len(reply) - fuse.OPEN_OUT.size
             handle, _ = fuse.OPEN_OUT.unpack_from(reply, place)
@@ -291,7 +290,7 @@ class Client:
     def _lock(self, message: memoryview, waiting: _Waiting) -> None:
         """Wait by asking again and again, so that a waiter holds no channel and can give up."""
         _, opcode, unique, node, _ = fuse.IN_HEADER.unpack_from(message, PREFIX.size)
-        handle, owner, _, _, kind, flags = fuse.LOCK_IN.unpack_from(message, _BODY)
+        handle, owner, _, _, kind, flags = fuse.LOCK_IN.unpack_from(message, BODY)
         is_flock = flags & fuse.LK_FLOCK
         pause = 0.001
         while True:

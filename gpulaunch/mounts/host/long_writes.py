@@ -12,13 +12,12 @@ import threading
 from collections.abc import Callable
 
 from . import fuse
-from .channel import PREFIX, Channels
+from .channel import BODY, Channels
 
 PIECE = fuse.MOST_BYTES - 4097
 """It fits into the kernel's pages of a request, wherever in the first one it begins."""
 _UNDER_WAY = 2
 """For each file. One travels while the one before it is written."""
-_BODY = PREFIX.size + fuse.IN_HEADER.size
 _MUST_REPORT = (fuse.WRITE, fuse.FLUSH, fuse.FSYNC)
 
 
@@ -46,7 +45,7 @@ class LongWrites:
         return bool(self._under_way or self._errors)
 
     def send(self, unique: int, message: memoryview) -> None:
-        (handle,) = fuse.U64.unpack_from(message, _BODY)
+        (handle,) = fuse.U64.unpack_from(message, BODY)
         earlier = [arrival for each, arrival in list(self._under_way) if each == handle]
         if len(earlier) >= _UNDER_WAY:
             earlier[-_UNDER_WAY].wait()
