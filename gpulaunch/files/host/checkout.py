@@ -19,7 +19,7 @@ from ...base import locks
 from ...base.debug import ignoring
 from ...cluster.host import rundir
 from .disk import BYTECODE, parents_of, remove_tree, walk
-from .manifest import Entry, EntryKind, digest_of_file
+from .manifest import Entry, EntryKind, has_digest
 from .store import ObjectStore
 
 _SPARE = "code"
@@ -263,7 +263,7 @@ class Checkout:
         if seen != (stat.S_IFREG | copy.mode, copy.size, copy.modified):
             return False
         # A program can set a file's time back, but not its inode's.
-        return found.st_ctime_ns <= self._listed_at or digest_of_file(path) == copy.content
+        return found.st_ctime_ns <= self._listed_at or has_digest(path, copy.content)
 
 
 def signature(found: os.stat_result) -> list[int]:
@@ -290,7 +290,7 @@ def _is_copy_of(copy: _Copy, entry: Entry | None) -> bool:
 def _has_content(path: Path, entry: Entry) -> bool:
     if entry.kind == "link":
         return path.is_symlink() and os.readlink(path) == entry.content
-    return entry.kind == "file" and path.is_file() and digest_of_file(str(path)) == entry.content
+    return entry.kind == "file" and path.is_file() and has_digest(str(path), entry.content)
 
 
 def _bytecode_of(source: Path) -> list[Path]:

@@ -102,8 +102,18 @@ def digest_of(content: bytes | memoryview) -> str:
 
 
 def digest_of_file(path: str) -> str:
+    return _hash_file(path, Hasher(os.path.getsize(path)))
+
+
+def has_digest(path: str, digest: str) -> bool:
+    """Also if that is a huge file's plain SHA-256, as in the lists of earlier releases."""
+    if digest_of_file(path) == digest:
+        return True
+    return os.path.getsize(path) > _HUGE and _hash_file(path, Hasher(0)) == digest
+
+
+def _hash_file(path: str, hasher: Hasher) -> str:
     with open(path, "rb", buffering=0) as file:
-        hasher = Hasher(os.fstat(file.fileno()).st_size)
         while chunk := file.read(_BLOCK):
             hasher.update(chunk)
     return hasher.finish()

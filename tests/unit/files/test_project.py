@@ -1,5 +1,6 @@
 """A project on hosts: jobs' directories, what was put, and what `get` and `clean` make of them."""
 
+import hashlib
 import json
 import os
 import time
@@ -299,3 +300,22 @@ async def test_the_results_of_ad9f00e_stay_whole_through_a_start_and_a_clean(pro
     project.clean()
     check()
     assert read_files(run / "2") == {"model.pt": "half\n", "pkg/m.py": "V = 2\n"}
+
+
+async def test_a_huge_copy_of_ad9f00e_is_no_result_after_a_backup_was_restored(project):
+    """That release named it by its SHA-256, and a restored file's inode is newer than the list."""
+    job = Checkout(restore_ad9f00e(project) / "2")
+    weights = job.directory / "weights"
+    content = bytes(65 * 2**20)
+    weights.write_bytes(content)
+    found = weights.stat()
+    copy = ["file", hashlib.sha256(content).hexdigest(), 0o600, found.st_size, found.st_mtime_ns]
+    job.write_note("copies", job.read_note("copies") | {"weights": copy})
+    while weights.stat().st_ctime_ns <= job.beside("copies").stat().st_ctime_ns:
+        weights.chmod(0o600)
+
+    assert written(job.directory) == ["model.pt", "pkg/m.py"]
+
+    weights.write_bytes(content[1:] + b"x")
+    os.utime(weights, ns=(found.st_mtime_ns, found.st_mtime_ns))
+    assert written(job.directory) == ["model.pt", "pkg/m.py", "weights"]
