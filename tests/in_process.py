@@ -18,7 +18,7 @@ PATIENCE = 60
 def new_supervisor(folder):
     """It starts real processes in the folder, and none may be left at the end."""
     (folder / "run").mkdir(0o700)
-    directory = RunDirectory(RunId("unit", os.urandom(4).hex()), folder / "run")
+    directory = RunDirectory(RunId("unit", os.urandom(4).hex()), folder / "run", {})
     python = {"executable": "/workload/bin/python", "env": {"WRAPPED": "yes"}}
     warmup = {"defaults": {}, "env": {}, "worker_env": {}, "preloader": "", "imports": None}
     launcher = Launcher(directory, Log("agent", folder / "logs"), python, warmup)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gpulaunch.jobs.host.job import unrun_exit
+from gpulaunch.jobs.messages import unrun_exit
 
 
 class Process:

@@ -15,9 +15,7 @@ from gpulaunch.cluster.api.options import LibraryReporter, login_options
 from gpulaunch.cluster.connection.cluster import open_cluster
 from gpulaunch.cluster.host import rundir
 from gpulaunch.cluster.state.record import Record
-from gpulaunch.environments.update import update_if_changed
 from gpulaunch.errors import Error, Problem, StateError
-from gpulaunch.files.code import current_snapshot, update_master
 from gpulaunch.options import Options
 
 from .host.hook import _gpulaunch_dask_client as hook
@@ -60,6 +58,8 @@ def _directory_here(record: Record) -> str:
 
 def _send_code(options: Options, workers_snapshot: str) -> str:
     """Send what has changed here. Returns the synced directory's snapshot, if that is here."""
+    from gpulaunch.environments.update import update_if_changed  # Few commands need these.
+    from gpulaunch.files.code import current_snapshot, update_master
 
     async def send() -> str:
         async with open_cluster(options, LibraryReporter(), "stored") as cluster:

@@ -227,6 +227,18 @@ class ProcessExit(_NewProcessExit):
     findings: int | None
 
 
+def unrun_exit(exit_code: int | None, what: str, was_stopped: bool = False) -> ProcessExit:
+    """The exit of a process that was lost or never started, and so has no last words."""
+    return ProcessExit(
+        exit_code=exit_code,
+        what=what,
+        was_stopped=was_stopped,
+        last_lines=[],
+        traceback_age=None,
+        findings=None,
+    )
+
+
 class ProcessReport(TypedDict):
     rank: int
     pid: int | None

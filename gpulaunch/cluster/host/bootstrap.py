@@ -6,10 +6,10 @@ sys.path[:] = [entry for entry in sys.path if entry]  # A ~/random.py must not b
 os.write(1, ("\n@gpulaunch python %d.%d\n" % sys.version_info[:2]).encode())  # noqa: UP031
 
 
-def read(size):  # type: (int) -> bytes
-    data = b""
+def read(size):  # type: (int) -> bytearray
+    data = bytearray()
     while len(data) < size:
-        data += os.read(0, size - len(data)) or sys.exit(1)
+        data += os.read(0, min(size - len(data), 2**16)) or sys.exit(1)
     return data
 
 

@@ -15,12 +15,16 @@ def main() -> None:
     os.set_inheritable(int(fd), False)
     connection = socket.socket(fileno=int(fd))
     gc.disable()  # A start waits for these imports, which leave next to no garbage.
-    if role == "agent":
+    if role == "agent":  # One that could not go on as its gateway's fork.
+        from . import loader, rundir
+
+        code = rundir.read_files(Path(directory, rundir.PACKAGE))
+        # After a cleaning, anybody can make a directory of this name.
+        sys.meta_path.insert(0, loader.MemoryImporter(rundir.PACKAGE, code))
+        sys.path.remove(directory)
         from .agent import run_agent
 
-        gc.freeze()
-        gc.enable()
-        run_agent(Path(directory), connection)
+        run_agent(Path(directory), connection, code)
     elif ":" in role:  # A helper's entry point.
         gc.enable()
         module, _, function = role.partition(":")

@@ -69,6 +69,7 @@ class MemoryImporter:
         else:
             code = compile(self._files[path], f"{self._package}/{path}", "exec", dont_inherit=True)
             self._files[bytecode_path(path)] = pyc(code)  # For the agent, and for later logins.
+        module.__file__ = f"<memory>/{self._package}/{path}"
         exec(code, vars(module))
 
 

@@ -88,6 +88,19 @@ def lacks_room(directory: str, upload_size: int = 0) -> bool:
     return has_no_inodes or free.f_bavail * free.f_frsize < _OWN_SIZE + 2 * upload_size
 
 
+def code_files(code: Mapping[str, bytes]) -> dict[str, bytes]:
+    """This package's files by their names in a run directory, which Python can then run."""
+    files = {f"{PACKAGE}/{path}": data for path, data in code.items()}
+    main = f"from {PACKAGE}.cluster.host.entry import main\n\nmain()\n"
+    return files | {"__main__.py": main.encode()}
+
+
+def read_files(directory: Path) -> dict[str, bytes]:
+    """All files below it, by their paths there."""
+    paths = (Path(folder, name) for folder, _, names in os.walk(directory) for name in names)
+    return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
+
+
 def create(files: Mapping[str, bytes], upload_size: int = 0) -> Path:
     """Make a run directory with these files, in the first of `BASES` that can take it."""
     errors = []

@@ -19,6 +19,7 @@ from ..messages import (
     JobState,
     JobStatus,
     ProcessExit,
+    unrun_exit,
 )
 from ..spec import JobSpec
 from .cause import RankExit, find_cause
@@ -280,18 +281,6 @@ class QueuedJob:
 def outside_cause(what: str) -> JobCause:
     """The cause of an end that was no process's doing."""
     return JobCause(rank=None, host=None, what=what, last_lines=[], followers=[], stopped=[])
-
-
-def unrun_exit(exit_code: int | None, what: str, was_stopped: bool = False) -> ProcessExit:
-    """The exit of a process that was lost or never started, and so has no last words."""
-    return ProcessExit(
-        exit_code=exit_code,
-        what=what,
-        was_stopped=was_stopped,
-        last_lines=[],
-        traceback_age=None,
-        findings=None,
-    )
 
 
 def _worst_exit(exits: Mapping[int, RankExit]) -> dict[int, RankExit]:

@@ -9,9 +9,16 @@ from typing import Any
 
 from ...base.rpc import RemoteError, describe_os_error
 from ...base.waiting import Signal, background, first
-from ..messages import CANNOT_RUN, AttemptLaunch, AttemptReport, ProcessExit, ProcessReport, Refusal
+from ..messages import (
+    CANNOT_RUN,
+    AttemptLaunch,
+    AttemptReport,
+    ProcessExit,
+    ProcessReport,
+    Refusal,
+    unrun_exit,
+)
 from ..spec import JobSpec
-from .job import unrun_exit
 from .process import JobSupervisedProcess
 from .queue import ProcessPlace
 

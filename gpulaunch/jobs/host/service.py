@@ -38,6 +38,21 @@ class QueueService:
         self._history = dispatcher.history
         self._code = code
 
+    def open(self, master: str, silence_timeout: float) -> None:
+        self.dispatcher.apply(e.Opened(master, silence_timeout))
+
+    def on_commit(self) -> None:
+        self.dispatcher.apply(e.Committed(self._agent.is_leased))
+        self._stop_if_asked(job.spec for job in self.state.unfinished.values())
+
+    def on_stopping(self, reason: str) -> None:
+        self.dispatcher.apply(e.Suspended() if self._agent.ends_alone else e.Stopping(reason))
+
+    async def close(self) -> None:
+        if not self._agent.ends_alone:
+            self.dispatcher.apply(e.Stopped())
+        await self.dispatcher.close()
+
     async def submit_jobs(self, specs: list[SpecJson]) -> list[int]:
         requests = [self._completed(JobSpec.from_json(each)) for each in specs]
         if self._code:
@@ -51,10 +66,10 @@ class QueueService:
             what = f"the master cannot store the queue: {self.dispatcher.fault}"
             self.dispatcher.apply(e.Cancelled(numbers, what, None))
             raise RemoteError(what, "free some space there; a plain `gpulaunch exec` still runs")
-        self.stop_if_asked(requests)
+        self._stop_if_asked(requests)
         return numbers
 
-    def stop_if_asked(self, specs: Iterable[JobSpec]) -> None:
+    def _stop_if_asked(self, specs: Iterable[JobSpec]) -> None:
         """The job of a `run --detach` stops its cluster, once that has no more work."""
         if any(spec.stops_cluster for spec in specs):
             self._agent.stop_after_work("its job has ended")

@@ -19,7 +19,6 @@ from ...mounts.host.workload import Mounts
 from ..calls import COMMANDS, DISPATCHER, JOBS, RUNNER, DispatcherCalls
 from ..messages import JobsAssignment
 from ..spec import JobSpec
-from . import events
 from .directory import JobDirectories
 from .results import SavedResults
 from .runner import JobRunner
@@ -77,7 +76,7 @@ class JobsHostWorkload(HostWorkload):
         label = self._assignment["host"]
         history = await History.open(self._logs, True, self._assignment["earlier_starts"])
         self.queue = QueueService(self._agent, Dispatcher(history, self.code), self.code)
-        self.queue.dispatcher.apply(events.Opened(label, self._silence_timeout))
+        self.queue.open(label, self._silence_timeout)
         self._own_session = RunnerSession(self.queue, label, self._runner)
 
     def unfinished_spec(self, job: int) -> JobSpec | None:
@@ -102,8 +101,7 @@ class JobsHostWorkload(HostWorkload):
     async def on_commit(self) -> None:
         self._is_committed = True
         if self.queue:
-            self.queue.dispatcher.apply(events.Committed(self._agent.is_leased))
-            self.queue.stop_if_asked(job.spec for job in self.queue.state.unfinished.values())
+            self.queue.on_commit()
         await self._register()
 
     def on_coordinator_lost(self) -> None:
@@ -151,8 +149,7 @@ class JobsHostWorkload(HostWorkload):
 
     def on_stopping(self, reason: str) -> None:
         if self.queue:
-            event = events.Suspended() if self._agent.ends_alone else events.Stopping(reason)
-            self.queue.dispatcher.apply(event)
+            self.queue.on_stopping(reason)
         self._runner.announce_stop()
 
     async def close(self, grace: float | None) -> None:
@@ -160,9 +157,7 @@ class JobsHostWorkload(HostWorkload):
 
     async def on_stopped(self) -> None:
         if self.queue:
-            if not self._agent.ends_alone:
-                self.queue.dispatcher.apply(events.Stopped())
-            await self.queue.dispatcher.close()
+            await self.queue.close()
 
     async def clean_up(self) -> None:
         await self._runner.clean_up()

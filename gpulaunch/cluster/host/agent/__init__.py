@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import gc
 import os
 import resource
 import socket
@@ -20,7 +21,10 @@ from .agent import Agent
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def run_agent(directory: Path, starter: socket.socket) -> None:
+def run_agent(directory: Path, starter: socket.socket, code: dict[str, bytes]) -> None:
+    """`code` has this package's files, from which it is being imported."""
+    gc.freeze()
+    gc.enable()
     # Orphans among our descendants become our children, so none can slip away.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     sweep.set_tag(sweep.new_tag(processes.current_run()))
@@ -32,7 +36,7 @@ def run_agent(directory: Path, starter: socket.socket) -> None:
     sslproto.SSLProtocol.max_size = 2**14
 
     async def serve() -> None:
-        agent = Agent(processes.current_run(), directory)
+        agent = Agent(processes.current_run(), directory, code)
         # Until here an error could reach the user. From here on, the login must be free to end.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         await agent.serve(starter)

@@ -37,11 +37,11 @@ class Agent:
     supervisor: Supervisor
     link: CoordinatorLink
 
-    def __init__(self, run: RunId, directory: Path) -> None:
+    def __init__(self, run: RunId, directory: Path, code: dict[str, bytes]) -> None:
         self.changed = Signal()
         self.idle_timeout: float | None = None
         self.is_leased = self.ends_alone = False
-        self._directory = RunDirectory(run, directory)
+        self._directory = RunDirectory(run, directory, code)
         self._log = Log("agent")
         self._debug_log = Log("agent")
         self._state: ClusterState = "starting"
@@ -132,7 +132,6 @@ class Agent:
         self._refuse_if_stopping()
         self.supervisor.launcher.cluster_env = env
         self._directory.store(files)
-        self._directory.import_from_memory()  # Not earlier: a start is faster with the bytecode.
         if rundir.RECORD in files and isinstance(self.link, Coordinator):
             self._shared = SharedRecord(self._directory, files[rundir.RECORD], self._save)
             self._handlers |= CHANGES.handlers(self._shared)

@@ -9,7 +9,6 @@ import json
 import marshal
 import os
 import random
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,6 @@ from ....base.locks import try_lock
 from ....base.rpc import Handlers, Peer, RemoteError
 from ....base.run_id import RunId
 from .. import rundir
-from ..loader import MemoryImporter
 
 _CHECKS_PER_TOUCH = 1800
 
@@ -28,11 +26,12 @@ _CHECKS_PER_TOUCH = 1800
 class RunDirectory:
     """The directory that `rundir` describes, as its own agent keeps it."""
 
-    def __init__(self, run: RunId, path: Path) -> None:
+    def __init__(self, run: RunId, path: Path, code: Mapping[str, bytes]) -> None:
         self.run = run
         self.path = path
         self.manifest = rundir.new_manifest(run)
-        self._restorable = self._read(suffix=".py")
+        files = rundir.code_files(code)
+        self._restorable = {name: data for name, data in files.items() if name.endswith(".py")}
         self._server: asyncio.Server | None = None
         self._lock: int | None = None
         self._write_manifest()
@@ -50,16 +49,13 @@ class RunDirectory:
         if uploads:
             self._store_uploads(uploads)
 
-    def import_from_memory(self) -> None:
-        """Never from here again: after a cleaning, anybody can make a directory of this name."""
-        prefix = f"{rundir.PACKAGE}/"
-        files = self._restorable
-        code = {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
-        sys.meta_path.insert(0, MemoryImporter(rundir.PACKAGE, code))
-        sys.path[:] = [entry for entry in sys.path if entry != str(self.path)]
-
     def user_files(self) -> dict[str, bytes]:
-        return self._read(rundir.UPLOADS) | self._read(rundir.PRELOADS)
+        return {
+            f"{folder}/{name}": data
+            for folder in (rundir.UPLOADS, rundir.PRELOADS)
+            for name, data in rundir.read_files(self.path / folder).items()
+            if "__pycache__" not in name.split("/")
+        }
 
     async def claim(self) -> None:
         """Become the one cluster of this name here. Two that claim at once both step back."""
@@ -113,7 +109,8 @@ class RunDirectory:
             path = self.path
             with ignoring(OSError, RemoteError):
                 needed = (rundir.SOCKET, rundir.MANIFEST, *self._restorable)
-                if not (rundir.is_private(path) and all((path / n).exists() for n in needed)):
+                is_whole = all(os.access(f"{path}/{name}", os.F_OK) for name in needed)
+                if not (is_whole and rundir.is_private(path)):
                     await self._repair(handlers)
                 if check % _CHECKS_PER_TOUCH == 0:
                     await asyncio.to_thread(_touch, self.path, self.scratch())
@@ -155,16 +152,6 @@ class RunDirectory:
         if claimed is not None:
             self.manifest["claimed"] = claimed
         rundir.write_private(self.path / rundir.MANIFEST, json.dumps(self.manifest).encode())
-
-    def _read(self, top: str = "", suffix: str = "") -> dict[str, bytes]:
-        """The files below that folder. Every start waits for this, and `glob` takes much longer."""
-        files = {}
-        for folder, folders, names in os.walk(self.path / top):
-            folders[:] = [name for name in folders if name != "__pycache__"]
-            for path in (f"{folder}/{name}" for name in names if name.endswith(suffix)):
-                with open(path, "rb", 0) as file:
-                    files[path.removeprefix(f"{self.path}/")] = file.read()
-        return files
 
 
 def _touch(*directories: Path) -> None:

@@ -23,6 +23,7 @@ from ...calls import HOST, RECORDS, RUNS, STREAMS
 from ...facts import HostFacts, ProbeAttempt, ProbeRequest, ProbeTarget
 from ...messages import Hello, ProbeReport
 from .. import processes, sweep
+from .agent_fork import AgentFork
 from .agents import AgentManager
 from .records import RecordReader
 from .streams import StreamRelay
@@ -41,16 +42,19 @@ def main(code: dict[str, bytes]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sweep.set_tag(None)  # The gateway must outlast a stop of the run.
+    setup_tag = int(os.environ.pop("_GPULAUNCH_SETUP", 0)) or None
     os.write(outgoing, READY)
-    asyncio.run(Gateway(code).serve(incoming, outgoing))
+    # Only a login that probes may launch an agent, and only that has site-packages.
+    agents = AgentManager(code, setup_tag, None if sys.flags.no_site else AgentFork(code))
+    asyncio.run(Gateway(code, agents).serve(incoming, outgoing))
 
 
 class Gateway:
     """Answers `HostCalls`. It imports what a call needs only then, since every command waits."""
 
-    def __init__(self, code: dict[str, bytes]) -> None:
+    def __init__(self, code: dict[str, bytes], agents: AgentManager) -> None:
         self._code = code
-        self._agents = AgentManager(code, int(os.environ.pop("_GPULAUNCH_SETUP", 0)) or None)
+        self._agents = agents
         self._listeners: ProbeListeners | None = None
         self._handlers: dict[str, Handlers] = {}
         """By feature."""
@@ -84,8 +88,8 @@ class Gateway:
         loop.add_signal_handler(signal.SIGTERM, peer.close)  # As from scancel.
         await first(peer.closed)
         await self._agents.close()
-        if not self._can_detach:  # A batch system would kill them in the middle of their clean-up.
-            await self._agents.wait_for_agents()
+        if not self._can_detach:  # A batch system would kill it in the middle of its clean-up.
+            await self._agents.wait_for_agent()
         os._exit(0)
 
     def _on_task_failed(self, error: BaseException) -> None:

@@ -5,9 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-import socket
-import subprocess
-import sys
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
@@ -31,6 +28,7 @@ from ...messages import (
 )
 from .. import loader, processes, rundir, sweep
 from ..logs import read_final_status
+from .agent_fork import AgentFork
 
 _NO_ANSWER = (RemoteError, OSError, asyncio.TimeoutError)
 
@@ -38,44 +36,35 @@ _NO_ANSWER = (RemoteError, OSError, asyncio.TimeoutError)
 class AgentManager:
     """Answers `RunCalls`."""
 
-    def __init__(self, code: dict[str, bytes], setup_tag: int | None) -> None:
+    def __init__(
+        self, code: dict[str, bytes], setup_tag: int | None, fork: AgentFork | None
+    ) -> None:
         self._code = code
         self._setup_tag = setup_tag
         """That of whatever this login's --setup has started, until an agent takes it over."""
         self._peers: dict[RunId, Peer] = {}
-        self._launched: list[subprocess.Popen[bytes]] = []
+        self._fork = fork
+        self._has_launched = False
 
     async def launch_agent(
         self, run: RunId, python: WorkloadPython, warmup: Warmup, lease: float, upload_size: int
     ) -> None:
         from ..probe.logind import agent_prefix
 
-        python_command = [*agent_prefix(), sys.executable, "-S"]
-        files = {f"{rundir.PACKAGE}/{path}": data for path, data in self._code.items()}
-        main = f"from {rundir.PACKAGE}.cluster.host.entry import main\n\nmain()\n"
-        files["__main__.py"] = main.encode()
-        files[loader.COPY] = loader.pack(self._code, compression=0)
+        assert self._fork and not self._has_launched, "each agent needs a login of its own"
+        files = rundir.code_files(self._code)
         files[rundir.MANIFEST] = json.dumps(rundir.new_manifest(run)).encode()
         directory = rundir.create(files, upload_size)
-        ours, theirs = socket.socketpair()
         try:
-            with theirs:
-                agent = subprocess.Popen(
-                    [*python_command, str(directory), "agent", run.name, str(theirs.fileno())],
-                    env={**os.environ, processes.MARKER: processes.marker(run)},
-                    cwd="/",
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )
+            connection = self._fork.launch(run, directory, agent_prefix())
         except OSError:
             rundir.remove_tree(directory)
             raise
-        self._launched.append(agent)
+        self._has_launched = True
         self._setup_tag = None
-        self._peers[run] = await Peer.over_socket(ours)
+        self._peers[run] = await Peer.over_socket(connection)
         await (await self.agent(run)).warm_up(python, warmup, lease)
+        rundir.write_private(directory / loader.COPY, loader.pack(self._code, compression=0))
 
     async def agent(self, run: RunId) -> AgentCalls:
         return AGENT.client(await self._connect(run))
@@ -160,10 +149,11 @@ class AgentManager:
         if self._setup_tag:
             await sweep.end_tagged(self._setup_tag, timeouts.TERM)
 
-    async def wait_for_agents(self) -> None:
-        """Wait until those that this login has started have ended."""
-        limit = max(map(rundir.grace_of, self._peers), default=0) + timeouts.AGENT_STOP
-        await until(lambda: all(p.poll() is not None for p in self._launched), limit)
+    async def wait_for_agent(self) -> None:
+        """Wait until the one that this login has launched has ended."""
+        if self._fork and self._has_launched:
+            limit = max(map(rundir.grace_of, self._peers), default=0) + timeouts.AGENT_STOP
+            await until(self._fork.has_ended, limit)
 
     async def _ask_to_stop(self, run: RunId, request: StopRequest) -> AgentStatus | None:
         """An agent that does not answer is left to the sweep."""
