@@ -105,6 +105,8 @@ def _new_worker(
     worker = kind(*arguments, **keywords | _spilling(spec))
     if isinstance(worker, Worker):
         compat.close_promptly(worker, on_close)
+        if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+            worker.metrics.pop("rmm", None)  # It starts CUDA, for which the driver makes all queue.
         if context["code"]:
             TaskFiles(worker, context["code"], [context["scratch"], context["directory"]])
         worker.handlers["finish_tasks"] = lambda grace: _finish_tasks(worker, grace)

@@ -52,6 +52,16 @@ def test_a_cupy_array_is_summed_and_the_memory_released(machine, hostfile):
     assert after <= before
 
 
+def test_a_cpu_worker_leaves_the_driver_alone_although_rmm_is_installed(machine):
+    machine.gpulaunch("start", machine.hostfile(f"{machine.ssh_host} workers=1\n"), "--arch=cpu")
+    has_rmm, mapped = machine.client("""
+        import sys
+        client.submit(lambda: ("rmm" in sys.modules, open("/proc/self/maps").read())).result()
+    """)
+    assert has_rmm
+    assert "libcuda.so" not in mapped
+
+
 @pytest.mark.parametrize("allocator", [[], ["--rmm-async", "--rmm-release-threshold", "8GiB"]])
 def test_cupy_and_torch_allocate_from_the_pool(machine, hostfile, allocator):
     before = used_memory(machine)
