@@ -132,6 +132,7 @@ class Agent:
         self._refuse_if_stopping()
         self.supervisor.launcher.cluster_env = env
         self._directory.store(files)
+        self._directory.drop_bytecode()
         if rundir.RECORD in files and isinstance(self.link, Coordinator):
             self._shared = SharedRecord(self._directory, files[rundir.RECORD], self._save)
             self._handlers |= CHANGES.handlers(self._shared)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import hashlib
 import itertools
 import json
@@ -26,10 +27,11 @@ _CHECKS_PER_TOUCH = 1800
 class RunDirectory:
     """The directory that `rundir` describes, as its own agent keeps it."""
 
-    def __init__(self, run: RunId, path: Path, code: Mapping[str, bytes]) -> None:
+    def __init__(self, run: RunId, path: Path, code: dict[str, bytes]) -> None:
         self.run = run
         self.path = path
         self.manifest = rundir.new_manifest(run)
+        self._code = code
         files = rundir.code_files(code)
         self._restorable = {name: data for name, data in files.items() if name.endswith(".py")}
         self._server: asyncio.Server | None = None
@@ -48,6 +50,13 @@ class RunDirectory:
                 self._restorable[name] = data
         if uploads:
             self._store_uploads(uploads)
+
+    def drop_bytecode(self) -> None:
+        """Give back a fifth of the agent's memory, which only a start is in a hurry to use."""
+        for path in [path for path in self._code if path.endswith(".pyc")]:
+            del self._code[path]
+        with ignoring(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
 
     def user_files(self) -> dict[str, bytes]:
         return {
