@@ -1,4 +1,4 @@
-"""Every time limit, in seconds, and `Deadline`, the one type that counts a limit down.
+"""The core's time limits, in seconds, and `Deadline`, the one type that counts a limit down.
 
 This module travels to the hosts with `base`, so it runs on Python 3.10 and imports only the
 standard library. Read a limit as `timeouts.NAME` when it is needed. How often something is polled
@@ -45,8 +45,6 @@ GATEWAY_HEARTBEAT = 5.0
 GATEWAY_SILENCE = 3 * GATEWAY_HEARTBEAT
 AGENT_ANSWER = 4.0
 """After this, a gateway counts its agent as frozen."""
-WORKLOAD_ANSWER = AGENT_ANSWER - 1
-"""How long an agent waits for the scheduler's part of a status."""
 HANG_UP = 0.1
 """For the goodbye on a connection that has stalled."""
 
@@ -59,8 +57,6 @@ XID_EFFECT = 900.0
 PORT_PROBE = 5.0
 PORT_PROBE_STRAGGLERS = 0.5
 """How much longer silent addresses are waited for, once one has answered."""
-DIRECT_CONNECTION = 2.0
-"""After this, a client takes a tunnel."""
 TUNNEL_CONNECTION = 10.0
 
 # Leases
@@ -81,68 +77,16 @@ FORK = 10.0
 STEADY_RUN = 10.0
 """After running this long, a process's next crash counts as its first."""
 LONGEST_RESTART_PAUSE = 10.0
-DEPARTURE_REASON = 5.0
-"""How long an agent waits for the scheduler to say why a worker left."""
-NO_WORKERS = 5.0
-"""How long `run` is silent about a cluster that has no worker."""
-UNRUNNABLE_TASKS = 10.0
-"""How long a drain waits for a worker that could run the remaining tasks."""
-RETIRING_WORKER_SILENCE = 10.0
 REPAIR = 2.0
 """Within this time an agent restores what a cleaner has taken from its directory."""
 
-# Jobs
-RESULT_SAVED = 0.5
-"""If the master has not taken a job's result by then, its host writes that to its own disk."""
-RESULT_OFFERED = 86400.0
-"""How long an agent without a master stays after its last job, to tell a new one the result."""
-HOST_TRIAL = 10.0
-"""After this, a host that could not start a job is given another to try."""
-JOB_CAUSE = 10.0
-"""How long the cause is waited for while all ranks that have failed say that they lost a peer."""
-NCCL_DUMP = 5.0
-"""How long a rank may write its flight record, or exit by itself, once NCCL has given up."""
-JOB_ATTACH = 60.0
-"""How long a job in the foreground waits for the command that submitted it."""
-JOBS_END = 5.0
-"""Within this, the jobs on a host have been killed once its agent has died or given up."""
-
-# Stacks
-STACK_ANSWER = 5.0
-"""For a process to say where it is."""
-GIL_HELD = 1.0
-"""After waiting this long for the GIL, a process's responder is sent a signal."""
-GIL_HELD_AT_END = 0.3
-"""The same for a process that is about to be ended."""
-SAVE_STACKS = 1.5
-"""The most by which saving a job's stacks delays its end."""
-NCCL_GREETING = 2.0
-NCCL_STATUS = 9.0
-"""NCCL's status service waits for silent ranks as long as it is told to, and 5 s more."""
-
 # Files
-TRANSFER_STALL = 60.0
-"""After this without a byte, a transfer counts as broken."""
-HOST_TO_HOST = 6.0
-"""After this, a host gets its files from the controller and not from another host."""
-CONTROLLER_TO_HOST = 1.0
-"""After this, files go through SSH. On a link that slow, it loses little."""
 FILE_WORK = 3600.0
 """For a host to hash, copy or delete many files, or to wait for another that does."""
-INSPECTION = 60.0
-"""For a program that describes or activates an environment."""
-DOWNLOAD = 3600.0
-"""For uv to resolve and download the hosts' packages."""
-MOUNT_CONNECTION = 1.0
-"""For each try to reach a mount's server again. The kernel's own tries grow ever rarer."""
-
-# Logs
 DISK_HUNG = 5.0
 """After this, a single file operation counts as hung."""
 DISK_SLOW = 15.0
 """How long a disk that is slow, but does answer, is waited for."""
-LOG_SEARCH = 10.0
-"""CPU time for matching one chunk. A search cannot be cancelled in any other way."""
 
 # Stopping. Each limit covers the ones that it waits for.
 LAST_MESSAGE = 2.0
@@ -156,13 +100,6 @@ KILL = 10.0
 """After this, a process counts as having survived SIGKILL."""
 AGENT_STOP = 2 * PROCESS_CLOSE + TERM + DISK_SLOW
 HOST_STOP = 2 * AGENT_ANSWER + 2 * AGENT_STOP + TERM + KILL
-LOCAL_COMMAND_TERM = 10.0
-"""Between SIGTERM and SIGKILL for the command of `run`."""
-CLIENT_CLOSE = 5.0
-CLIENT_LEAVING = 2.0
-"""How long a client with other code waits for the workers' last user to leave."""
-CLIENT_ANSWER = 60.0
-"""For a client to say whether it has a file, and for the workers to take its import path."""
 ROLLBACK = 30.0
 """How long `stop` waits for a `start` or `add` to roll back."""
 

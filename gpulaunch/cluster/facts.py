@@ -140,6 +140,8 @@ class WorkloadPython(_SyncedPython):
 
 class ProbeRequest(TypedDict):
     python: WorkloadPython
+    packages: list[str]
+    """The import names of those whose versions the workloads want to know."""
     directories: dict[DirectoryUse, str | None]
     """None asks for the default."""
     upload_size: int
@@ -154,7 +156,7 @@ class SoftwareFacts(TypedDict):
     python: str
     python_version: str
     packages: dict[str, str]
-    """The versions of those that planning cares about, by import name."""
+    """The versions of those that were asked about, by import name."""
     installed: dict[str, dict[str, str]]
     """The versions of all distributions, by the directory that they are in."""
     ucx_modules: list[str]

@@ -296,13 +296,13 @@ class StopRequest(TypedDict):
     grace: float
     """How long the workers' running tasks may go on."""
     overrides_grace: bool
-    """Whether `grace` also takes the place of each job's own."""
+    """Whether `grace` also takes the place of each process's own."""
     whole: bool
     """Whether the agent tells the other hosts to stop too."""
 
 
 def stop_request(reason: str, whole: bool) -> StopRequest:
-    """A stop that waits for no task, and leaves each job its grace."""
+    """A stop that waits for no task, and leaves each process its grace."""
     return StopRequest(reason=reason, grace=0, overrides_grace=False, whole=whole)
 
 

@@ -1,4 +1,4 @@
-"""What Dask's workers and jobs have in common: NCCL's settings, and memcheck."""
+"""What the workloads' processes have in common: NCCL's settings, and memcheck."""
 
 from __future__ import annotations
 

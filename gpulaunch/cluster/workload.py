@@ -22,6 +22,8 @@ class Workload(ABC):
 
     name: ClassVar[str]
     """Its feature's folder."""
+    packages: ClassVar[Sequence[str]] = ()
+    """The import names of the packages that `check` finds in the hosts' facts."""
 
     def resolve_options(self, options: Options, diagnostics: Diagnostics) -> Options:
         """Add what its own configuration says, before any host is touched."""

@@ -22,6 +22,10 @@ from .code import client_variables
 from .messages import dask_report
 from .record import client_settings, endpoints_of
 
+_NO_WORKERS_TIMEOUT = 5.0
+"""How long `run` is silent about a cluster that has no worker."""
+_DIRECT_CONNECTION_TIMEOUT = 2.0
+"""After this, a client takes a tunnel."""
 _WATCH_INTERVAL = 1
 
 
@@ -124,7 +128,7 @@ async def watched_access(cluster: ClusterConnection) -> AsyncIterator[ClientAcce
 
 async def _warn_without_workers(cluster: ClusterConnection) -> None:
     """A client would wait in silence, so say why, once each time that the last worker has gone."""
-    deadline = timeouts.Deadline(timeouts.NO_WORKERS)
+    deadline = timeouts.Deadline(_NO_WORKERS_TIMEOUT)
     has_warned = False
     while cluster.record.workers:
         await asyncio.sleep(_WATCH_INTERVAL)
@@ -161,7 +165,7 @@ async def _scheduler_answers(record: Record) -> bool:
     try:
         is_tls = client_settings(record).protocol == "tls"
         context = tls_context(record.directory, ssl.PROTOCOL_TLS_CLIENT) if is_tls else None
-        async with asyncio.timeout(timeouts.DIRECT_CONNECTION):
+        async with asyncio.timeout(_DIRECT_CONNECTION_TIMEOUT):
             _, writer = await asyncio.open_connection(host, port, ssl=context)
     except OSError:
         return False

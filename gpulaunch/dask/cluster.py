@@ -20,7 +20,6 @@ from distributed.deploy.cluster import Cluster as DaskCluster
 from distributed.objects import SchedulerInfo
 from tornado.ioloop import IOLoop
 
-from gpulaunch.base import timeouts
 from gpulaunch.base.waiting import background
 from gpulaunch.cluster.api.loop_thread import BackgroundContext, before_exit
 from gpulaunch.cluster.api.options import LibraryReporter, Words, start_layers
@@ -37,6 +36,8 @@ from .access import ClientAccess, watched_access
 from .client import prepare_client
 from .code import introduce_clients
 from .host import compat
+
+_CLIENT_CLOSE_TIMEOUT = 5.0
 
 
 class Cluster(DaskCluster):
@@ -201,7 +202,7 @@ class Cluster(DaskCluster):
     async def _disconnect(self) -> None:
         clients = compat.clients_of(self)
         with suppress(OSError):  # A dead scheduler must not keep us from cleaning up.
-            async with asyncio.timeout(timeouts.CLIENT_CLOSE):
+            async with asyncio.timeout(_CLIENT_CLOSE_TIMEOUT):
                 await asyncio.gather(*(client.close() for client in clients), super()._close())
         self.status = Status.closed
 

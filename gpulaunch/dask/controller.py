@@ -27,8 +27,8 @@ class DaskController(ControllerInfo):
 
 def read_controller() -> DaskController:
     common = local_info.controller()
-    installed = packages()
-    versions = {name: installed[name] for name in ("dask", "distributed") if installed.get(name)}
+    installed = packages(["dask", "distributed"])
+    versions = {name: version for name, version in installed.items() if version}
     variables = {key: value for key, value in os.environ.items() if key.startswith(_UCX_VARIABLES)}
     return DaskController(
         common.versions | versions, common.environment | variables, _dask_settings()

@@ -13,6 +13,11 @@ from . import memory
 from .options import DaskOptions
 
 OLDEST_DISTRIBUTED = (2025, 5)
+PACKAGES = (
+    *("dask", "distributed", "bokeh"),
+    *("cudf", "cupy", "dask_cuda", "rmm", "torch"),
+    *("distributed_ucxx", "ucp"),
+)
 _SEND_OURS = "--sync-env gives the hosts this machine's packages"
 _PIP_NAMES = {
     "rmm": "rmm-cu13 (or -cu12)",

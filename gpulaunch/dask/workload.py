@@ -27,6 +27,7 @@ from . import config, memory, packages, ucx
 from .controller import DaskController, read_controller
 from .messages import DaskAssignment
 from .options import DaskOptions
+from .packages import PACKAGES
 from .processes import SpecBuilder
 
 _UNPROTECTED = {
@@ -47,6 +48,7 @@ class DaskWorkload(Workload):
 
     controller: DaskController
     name = "dask"
+    packages = PACKAGES
 
     def resolve_options(self, options: Options, diagnostics: Diagnostics) -> Options:
         _check_scheduler_file(options.of(DaskOptions).scheduler_file)

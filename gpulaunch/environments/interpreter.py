@@ -10,14 +10,13 @@ import subprocess
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from gpulaunch.base import timeouts
 from gpulaunch.base.debug import ignoring
 from gpulaunch.cache import cache_entry, store
 from gpulaunch.errors import OptionError, Problem
 from gpulaunch.files.tree.scan import Scanner, Source, generated
 
 from .local import LocalEnvironment
-from .messages import OWN_CERTIFICATES
+from .messages import INSPECTION_TIMEOUT, OWN_CERTIFICATES
 
 _NEVER_SENT = {"site-packages", "dist-packages", "test", "idlelib", "turtledemo", "tkinter"}
 """Of the standard library. Tk would need X11's libraries and Tcl's files."""
@@ -112,7 +111,7 @@ def shared_libraries(binaries: list[str]) -> dict[str, str]:
             return found
     try:
         command = ["ldd", *binaries]
-        listing = subprocess.run(command, capture_output=True, timeout=timeouts.INSPECTION).stdout
+        listing = subprocess.run(command, capture_output=True, timeout=INSPECTION_TIMEOUT).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         what = f"its libraries cannot be listed with ldd: {error}"
         raise OptionError(Problem(binaries[0], what, "use --requirements")) from None

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from gpulaunch.base import timeouts
 from gpulaunch.errors import OptionError, Problem
+
+from .messages import INSPECTION_TIMEOUT
 
 
 class ImportedModule(TypedDict):
@@ -73,12 +74,12 @@ class LocalEnvironment:
                 cwd="/",
                 env={**os.environ, "PATH": path},
                 errors="replace",
-                timeout=timeouts.INSPECTION,
+                timeout=INSPECTION_TIMEOUT,
             )
         except OSError as error:
             raise OptionError(Problem(python, f"cannot be run: {error.strerror}", fix)) from None
         except subprocess.TimeoutExpired:
-            what = f"has not described itself within {timeouts.INSPECTION:.0f} s"
+            what = f"has not described itself within {INSPECTION_TIMEOUT:.0f} s"
             fix = "if an editable install is rebuilding itself, import it once, and try again"
             raise OptionError(Problem(python, what, fix)) from None
         if done.returncode or not done.stdout:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import TypedDict
 
+INSPECTION_TIMEOUT = 60.0
+"""For a program that describes or activates an environment."""
 BUNDLED_LIBRARIES = "$ORIGIN/../lib/gpulaunch"
 """For LD_LIBRARY_PATH. $ORIGIN is each program's own directory, so only our Python gets them."""
 OWN_CERTIFICATES = "base/cert.pem"

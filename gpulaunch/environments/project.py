@@ -9,9 +9,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpulaunch.base import timeouts
 from gpulaunch.base.debug import ignoring
 from gpulaunch.files.tree.scan import Source, generated, is_within
+
+from .messages import INSPECTION_TIMEOUT
 
 _ACTIVATE = """\
 # gpulaunch's stand-in: the environment of this job is active already.
@@ -101,7 +102,7 @@ def _of_poetry(folder: Path) -> str | None:
             cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=timeouts.INSPECTION,
+            timeout=INSPECTION_TIMEOUT,
             check=True,
         )
         return os.fsdecode(answer.stdout).strip() or None

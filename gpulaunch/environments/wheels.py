@@ -14,7 +14,6 @@ from importlib.metadata import Distribution, distributions
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from gpulaunch.base import timeouts
 from gpulaunch.base.rpc import describe_os_error
 from gpulaunch.cache import cache_entry, keep_latest
 from gpulaunch.errors import OptionError, Problem
@@ -22,6 +21,8 @@ from gpulaunch.textfile import FileTooLargeError, read_text
 
 from .compatibility import parse_version, torch_build
 
+_DOWNLOAD_TIMEOUT = 3600.0
+"""For uv to resolve and download the hosts' packages."""
 _MANYLINUX_IN_UV = (17, 28, *range(31, 41))
 _DOWNLOADS_CACHED = 3
 _MOST_MEBIBYTES = 4
@@ -143,7 +144,7 @@ async def download(requirements: Requirements, target: Target) -> None:
                 shutil.move(Path(scratch, "packages"), folder)
         keep_latest(folder.parent, _DOWNLOADS_CACHED)
     except TimeoutError:
-        what = f"uv has not finished within {timeouts.DOWNLOAD / 60:.0f} minutes"
+        what = f"uv has not finished within {_DOWNLOAD_TIMEOUT / 60:.0f} minutes"
         raise OptionError(Problem(where, what, "again; what it has got so far is kept")) from None
     except OSError as error:
         fix = "point XDG_CACHE_HOME at a directory with room"
@@ -176,7 +177,7 @@ async def _run_uv(requirements: Requirements, target: Target, scratch: Path) -> 
         stderr=asyncio.subprocess.STDOUT,
     )
     try:
-        output, _ = await asyncio.wait_for(process.communicate(), timeouts.DOWNLOAD)
+        output, _ = await asyncio.wait_for(process.communicate(), _DOWNLOAD_TIMEOUT)
     finally:
         if process.returncode is None:
             process.kill()

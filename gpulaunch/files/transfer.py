@@ -36,6 +36,8 @@ from .host.direct import DirectConnection
 from .messages import DirectAddress, MissingObjects, PutTarget, TransferRequest
 from .tree.manifest import Manifest
 
+_CONTROLLER_TO_HOST_TIMEOUT = 1.0
+"""After this, files go through SSH. On a link that slow, it loses little."""
 T = TypeVar("T")
 
 _WORTH_A_CHAIN = 2**20
@@ -108,7 +110,7 @@ async def connect_directly(
         return None
     keys = make_keys("transfer")
     address = await _listen(calls, keys, settings)
-    return await direct.connect(keys, address, timeouts.CONTROLLER_TO_HOST)
+    return await direct.connect(keys, address, _CONTROLLER_TO_HOST_TIMEOUT)
 
 
 async def _listen(

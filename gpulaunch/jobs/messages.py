@@ -7,6 +7,10 @@ from typing import Any, Literal, TypedDict
 from ..cluster.facts import GpuError
 from .spec import SpecJson
 
+SAVE_STACKS_TIMEOUT = 1.5
+"""The most by which saving a job's stacks delays its end."""
+JOB_CAUSE_TIMEOUT = 10.0
+"""How long the cause is waited for while all ranks that have failed say that they lost a peer."""
 JobState = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 UNFINISHED: tuple[JobState, ...] = ("queued", "running", "unknown")
 """A job is `unknown` while the master is out of touch with a host on which it may be running."""

@@ -29,7 +29,13 @@ from gpulaunch.logs.messages import Query
 from .frames import Place
 from .groups import Member, Sighting, fold_stacks, rank_sightings, summarize, worker_sightings
 from .host.saved import PREFIX, parse_saved
-from .messages import NcclAnswer, ProcessStack, WorkerStacks
+from .messages import (
+    NCCL_STATUS_TIMEOUT,
+    STACK_ANSWER_TIMEOUT,
+    NcclAnswer,
+    ProcessStack,
+    WorkerStacks,
+)
 from .nccl import describe_status
 
 C = TypeVar("C")
@@ -204,7 +210,7 @@ class _Collector:
         self, labels: Iterable[str], calls: Interface[C], call: Callable[[C], Awaitable[T]]
     ) -> dict[str, T]:
         hosts = {host.label: host for host in self._cluster.record.hosts}
-        limit = max(timeouts.STACK_ANSWER, timeouts.NCCL_STATUS) + timeouts.AGENT_ANSWER
+        limit = max(STACK_ANSWER_TIMEOUT, NCCL_STATUS_TIMEOUT) + timeouts.AGENT_ANSWER
 
         async def ask(label: str) -> T:
             if label not in hosts:

@@ -4,6 +4,12 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+NCCL_STATUS_TIMEOUT = 9.0
+"""NCCL's status service waits for silent ranks as long as it is told to, and 5 s more."""
+GIL_HELD_TIMEOUT = 1.0
+"""After waiting this long for the GIL, a process's responder is sent a signal."""
+STACK_ANSWER_TIMEOUT = 5.0
+"""For a process to say where it is."""
 NoStack = Literal["no responder", "stopped", "no signal", "silent"]
 """Why a process gave none. It may be no Python; SIGSTOP or a debugger may have stopped it; a thread
 may hold the GIL while the script has taken the signal; or it did not answer in time."""

@@ -296,6 +296,7 @@ def _probe_request(spec: StartSpec, python: WorkloadPython) -> ProbeRequest:
     ports = [port.number for port in network.master_ports(options).values()]
     return ProbeRequest(
         python=python,
+        packages=[name for workload in spec.workloads for name in workload.packages],
         directories={
             "work": options.workdir or spec.likely_workdir,
             "local": options.local_directory,

@@ -29,6 +29,10 @@ from . import compat
 from .hook._gpulaunch_dask_client import ANNOTATION, INTRODUCE, REFUSE_KEYS, Origin
 from .import_path import ImportPath, can_share
 
+_CLIENT_ANSWER_TIMEOUT = 60.0
+"""For a client to say whether it has a file, and for the workers to take its import path."""
+_CLIENT_LEAVING_TIMEOUT = 2.0
+"""How long a client with other code waits for the workers' last user to leave."""
 USED_OWN_FILES = "gpulaunch-used-own-files"
 """In a task's metadata: it has read or written its client's own files by a relative path."""
 _TURN_INTERVAL = 0.25
@@ -121,7 +125,7 @@ class Admission(SchedulerPlugin):
                 if client.job:
                     client.snapshot, may_wait = await self._agent.describe_job(client.job)
                 # A client that has just ended takes a moment to leave.
-                if not await self._try_for(client, timeouts.CLIENT_LEAVING):
+                if not await self._try_for(client, _CLIENT_LEAVING_TIMEOUT):
                     await self._wait_for_turn(client, may_wait)
             except RemoteError as error:
                 await client.comm.write({"error": (error.what, error.fix)})
@@ -184,7 +188,7 @@ class Admission(SchedulerPlugin):
     async def _import_from(self, folders: list[str]) -> None:
         plugin = ImportPath(folders)
         registering = asyncio.create_task(compat.register_worker_plugin(self._scheduler, plugin))
-        await first(registering, timeout=timeouts.CLIENT_ANSWER)  # A task may hold the GIL.
+        await first(registering, timeout=_CLIENT_ANSWER_TIMEOUT)  # A task may hold the GIL.
         self._import_path.teardown()
         self._import_path = ImportPath(folders)
         self._import_path.add_below(self._workdir)  # Graphs are unpickled here too.
@@ -214,7 +218,7 @@ class Admission(SchedulerPlugin):
         try:
             with ignoring(OSError):
                 await asked.comm.write((number, question, path))
-                await first(answer, timeout=timeouts.CLIENT_ANSWER)
+                await first(answer, timeout=_CLIENT_ANSWER_TIMEOUT)
         finally:
             del asked.questions[number]
         return answer.result() if answer.done() else None

@@ -26,6 +26,9 @@ from ..messages import Activity, FailedTask
 from . import compat
 from .admission import Admission
 
+_RETIRING_WORKER_SILENCE_TIMEOUT = 10.0
+_UNRUNNABLE_TASKS_TIMEOUT = 10.0
+"""How long a drain waits for a worker that could run the remaining tasks."""
 _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 _FAILURES_NAMED = 5
 _LONGEST_TEXT = 200
@@ -150,7 +153,7 @@ class AgentSchedulerPlugin(SchedulerPlugin):
             if self._scheduler.unrunnable and not any(
                 worker.processing for worker in self._scheduler.workers.values()
             ):
-                await asyncio.sleep(timeouts.UNRUNNABLE_TASKS)  # A worker may be on its way back.
+                await asyncio.sleep(_UNRUNNABLE_TASKS_TIMEOUT)  # A worker may be on its way back.
                 if self._scheduler.unrunnable and self._activity() == activity:
                     raise RemoteError(
                         f"{activity['waiting']} tasks wait for a worker that does not exist",
@@ -190,7 +193,7 @@ class AgentSchedulerPlugin(SchedulerPlugin):
         try:
             while not await first(moving, timeout=0.5):
                 if any(
-                    time.time() - worker.last_seen > timeouts.RETIRING_WORKER_SILENCE
+                    time.time() - worker.last_seen > _RETIRING_WORKER_SILENCE_TIMEOUT
                     for worker in leaving
                 ):
                     what = "its workers do not answer, so their results cannot be moved"

@@ -15,6 +15,7 @@ from ...cluster.host.agent.coordinator import Coordinator, Member
 from ...cluster.host.agent.supervisor import Exit, SupervisedProcess
 from ...cluster.host.agent.workload import AgentServices, HostWorkload
 from ...cluster.messages import ON_REQUEST, AgentStatus, ProcessStatus
+from ...stacks.messages import GIL_HELD_TIMEOUT
 from ..calls import (
     ADMISSION,
     DASK,
@@ -41,6 +42,10 @@ if TYPE_CHECKING:
     from ...stacks.messages import RunningTask, WorkerStacks
     from .workers_code import WorkersCode
 
+_DEPARTURE_REASON_TIMEOUT = 5.0
+"""How long an agent waits for the scheduler to say why a worker left."""
+_WORKLOAD_ANSWER_TIMEOUT = timeouts.AGENT_ANSWER - 1
+"""How long an agent waits for the scheduler's part of a status."""
 _MEMORY_INTERVAL = 0.2
 _HUNG = (
     "gave no heartbeat for distributed.scheduler.worker-ttl, as when a task hangs or holds the "
@@ -118,7 +123,7 @@ class DaskHostWorkload(HostWorkload):
                 oldest[name] = tasks[0]["key"], tasks[0]["seconds"]
         with suppress(RemoteError, ConnectionError, asyncio.TimeoutError):
             asking = self._scheduler_client().activity()
-            activity = await asyncio.wait_for(asking, timeouts.WORKLOAD_ANSWER)
+            activity = await asyncio.wait_for(asking, _WORKLOAD_ANSWER_TIMEOUT)
             dask_report(status)["activity"] = activity
 
     async def idle_seconds(self) -> float:
@@ -157,7 +162,7 @@ class DaskHostWorkload(HostWorkload):
             family[family.index(attempt.pid) :] if attempt.pid in family else []
             for attempt, family in zip(attempts, found, strict=True)
         ]
-        stacks = await ask_families(pids, timeouts.GIL_HELD)
+        stacks = await ask_families(pids, GIL_HELD_TIMEOUT)
         return [
             {"name": worker.spec["name"], "processes": each, "tasks": worker.running_tasks()}
             for worker, each in zip(chosen, stacks, strict=True)
@@ -318,7 +323,7 @@ class WorkerProcess(SupervisedProcess):
         if closed and not self._departure.done():
             self.show("restarting", end)
             await self._workload.has_scheduler.wait()
-            await first(self._departure, timeout=timeouts.DEPARTURE_REASON)
+            await first(self._departure, timeout=_DEPARTURE_REASON_TIMEOUT)
         why = self._departure.result() if self._departure.done() else "gone"
         if why == "expired":
             why = "restart" if closed and closed["lifetime_restart"] else "retired"

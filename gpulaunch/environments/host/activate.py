@@ -8,11 +8,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from ...base import timeouts
 from ...base.rpc import RemoteError
 from ...cluster.facts import WorkloadPython
 from ...cluster.host.activation import activated, is_search_path
-from ..messages import BUNDLED_LIBRARIES, OWN_CERTIFICATES, EnvironmentDetails
+from ..messages import BUNDLED_LIBRARIES, INSPECTION_TIMEOUT, OWN_CERTIFICATES, EnvironmentDetails
 
 _CERTIFICATES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
@@ -77,7 +76,7 @@ def _activate_conda(prefix: Path, python: str, variables: dict[str, str]) -> dic
     command = [shutil.which("bash") or "sh", "-c", _ACTIVATE, python]
     before = activated(WorkloadPython(executable=python, env=env), os.environ, {})
     try:
-        done = subprocess.run(command, env=before, capture_output=True, timeout=timeouts.INSPECTION)
+        done = subprocess.run(command, env=before, capture_output=True, timeout=INSPECTION_TIMEOUT)
     except subprocess.TimeoutExpired:
         raise RemoteError("the conda environment's activation scripts did not finish") from None
     if done.returncode:

@@ -17,7 +17,6 @@ from contextlib import ExitStack
 from struct import Struct
 from typing import Any, TypeVar, cast
 
-from ...base import timeouts
 from ...base.debug import ignoring
 from ...base.ports import listen
 from ...base.run_id import CA, KEY
@@ -26,6 +25,8 @@ from ...base.waiting import background, first
 from ...base.wire import MAX_FRAME
 from ..messages import DirectAddress
 
+_TRANSFER_STALL_TIMEOUT = 60.0
+"""After this without a byte, a transfer counts as broken."""
 T = TypeVar("T")
 
 _LENGTH = Struct("!I")
@@ -37,7 +38,7 @@ class DirectConnection:
 
     def __init__(self, plain: socket.socket, tls: ssl.SSLContext) -> None:
         self.is_open = True
-        plain.settimeout(timeouts.TRANSFER_STALL)
+        plain.settimeout(_TRANSFER_STALL_TIMEOUT)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = TlsSocket(plain, tls)
         self._thread = ThreadPoolExecutor(1)

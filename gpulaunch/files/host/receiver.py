@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import ExitStack, aclosing
 from pathlib import Path
 
-from ...base import locks, timeouts
+from ...base import locks
 from ...base.debug import ignoring
 from ...base.rpc import RemoteError
 from ..messages import DirectAddress, MissingObjects, TransferRequest
@@ -19,6 +19,8 @@ from .direct import DirectConnection
 from .put import Installation
 from .store import ChangedObjectError, ObjectStore, ObjectWriter
 
+_HOST_TO_HOST_TIMEOUT = 6.0
+"""After this, a host gets its files from the controller and not from another host."""
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _BATCHES_UNDER_WAY = 4
 _MOST_NAMED = 100_000
@@ -55,7 +57,7 @@ class Receiver:
             return await asyncio.to_thread(self._missing)
 
     async def pass_on_to(self, keys: dict[str, bytes], address: DirectAddress) -> bool:
-        self._downstream = await direct.connect(keys, address, timeouts.HOST_TO_HOST)
+        self._downstream = await direct.connect(keys, address, _HOST_TO_HOST_TIMEOUT)
         return bool(self._downstream)
 
     async def receive(self, upstream: DirectConnection) -> bool:

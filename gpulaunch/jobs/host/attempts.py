@@ -8,11 +8,16 @@ one refuses, the job goes back to its place in the queue as if nothing had happe
 from __future__ import annotations
 
 from ...base import timeouts
-from ..messages import CANNOT_RUN, AttemptReport, JobState, Refusal
+from ..messages import CANNOT_RUN, JOB_CAUSE_TIMEOUT, AttemptReport, JobState, Refusal
 from . import events as e
 from .job import Attempt, QueuedJob, outside_cause
 from .queue import ProcessPlace
 from .state import QueueState
+
+_JOBS_END_TIMEOUT = 5.0
+"""Within this, the jobs on a host have been killed once its agent has died or given up."""
+_HOST_TRIAL_TIMEOUT = 10.0
+"""After this, a host that could not start a job is given another to try."""
 
 
 def enqueue(state: QueueState, job: QueuedJob) -> None:
@@ -89,7 +94,7 @@ def _take_refusal(state: QueueState, job: QueuedJob, label: str, refusal: Refusa
 
 def _put_on_trial_later(state: QueueState, label: str) -> None:
     state.queue.hosts[label].is_on_trial = False
-    state.todo.append(e.Timer(e.TimeIsUp("fault", host=label), timeouts.HOST_TRIAL))
+    state.todo.append(e.Timer(e.TimeIsUp("fault", host=label), _HOST_TRIAL_TIMEOUT))
 
 
 def advance(state: QueueState, job: QueuedJob) -> None:
@@ -112,7 +117,7 @@ def advance(state: QueueState, job: QueuedJob) -> None:
             _save_stacks(state, job, attempt, "another rank has failed")
         elif "cause" not in attempt.timers:
             attempt.timers.append("cause")
-            state.todo.append(e.Timer(e.TimeIsUp("cause", job.id), timeouts.JOB_CAUSE))
+            state.todo.append(e.Timer(e.TimeIsUp("cause", job.id), JOB_CAUSE_TIMEOUT))
 
 
 def _begin_if_ready(state: QueueState, job: QueuedJob, attempt: Attempt) -> None:
@@ -145,7 +150,7 @@ def _make_do_without_hosts(state: QueueState, job: QueuedJob, attempt: Attempt) 
 def promised_end(state: QueueState, job: QueuedJob) -> float:
     """How long after we have lost a host it has surely noticed that, and ended the job."""
     noticing = 2 * timeouts.AGENT_SILENCE + state.silence_timeout
-    ending = min(job.spec.grace, timeouts.JOB_CAUSE) + job.spec.grace + timeouts.JOBS_END
+    ending = min(job.spec.grace, JOB_CAUSE_TIMEOUT) + job.spec.grace + _JOBS_END_TIMEOUT
     return noticing + ending
 
 

@@ -14,7 +14,7 @@ from ...base.debug import ignoring, logger
 from ...base.rpc import RemoteError
 from ...base.waiting import Signal, all_done, background
 from ..calls import RunnerCalls
-from ..messages import AttemptLaunch, JobInput, JobSource, directories_of
+from ..messages import SAVE_STACKS_TIMEOUT, AttemptLaunch, JobInput, JobSource, directories_of
 from . import events as e
 from .history import History
 from .journal import Journal
@@ -168,7 +168,7 @@ class Dispatcher:
     async def _save_stacks(self, order: e.SaveStacks) -> None:
         runners = [self.runners[label] for label in order.hosts if label in self.runners]
         saving = (self._tell(each.save_stacks(order.job, order.reason)) for each in runners)
-        await all_done(saving, timeouts.SAVE_STACKS)
+        await all_done(saving, SAVE_STACKS_TIMEOUT)
         self.apply(e.StacksSaved(order.job, order.ticket))
 
     async def _poll(self) -> None:

@@ -8,13 +8,14 @@ import signal
 import time
 from contextlib import suppress
 
-from ...base import timeouts
 from ...base.waiting import first
 from ...cluster.host import processes
 from ...cluster.host.agent.attempt import Attempt
 from ...cluster.host.agent.supervisor import Exit, SupervisedProcess, Supervisor
 from ..messages import (
     CANNOT_RUN,
+    JOB_CAUSE_TIMEOUT,
+    SAVE_STACKS_TIMEOUT,
     AttemptLaunch,
     JobsAssignment,
     ProcessExit,
@@ -29,6 +30,8 @@ from .last_words import lost_a_peer
 from .launchers import has_separate_world
 from .output import REDRAW_INTERVAL, JobOutput
 
+_NCCL_DUMP_TIMEOUT = 5.0
+"""How long a rank may write its flight record, or exit by itself, once NCCL has given up."""
 _POLL_INTERVAL = 0.2
 _WATCH_INTERVAL = 0.5
 _SEPARATE_WORLD = (
@@ -116,12 +119,12 @@ class JobSupervisedProcess(SupervisedProcess):
         since = self._output.nccl_gave_up_at
         if not since or self.spec["env"].get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("0", "2"):
             return False
-        return time.monotonic() - since > timeouts.NCCL_DUMP
+        return time.monotonic() - since > _NCCL_DUMP_TIMEOUT
 
     async def _save_stacks(self, reason: str) -> None:
         from ...stacks.host.jobs import save_stacks  # Most agents can do without the memory.
 
-        await first(save_stacks({(0, 0): self}, reason), timeout=timeouts.SAVE_STACKS)
+        await first(save_stacks({(0, 0): self}, reason), timeout=SAVE_STACKS_TIMEOUT)
 
     async def classify_exit(self, attempt: Attempt) -> Exit:
         if self._failure:
@@ -170,7 +173,7 @@ class JobSupervisedProcess(SupervisedProcess):
         self.log.flush()
         if self._output.traceback_age() is not None and not lost_a_peer(self._output.last_lines()):
             # It is failing by itself, and may be the cause, whose own exit code is wanted.
-            await first(self.attempt.ended, timeout=min(grace, timeouts.JOB_CAUSE))
+            await first(self.attempt.ended, timeout=min(grace, JOB_CAUSE_TIMEOUT))
         if self.spec["keeps_descendants"] or not self.attempt.has_exited:
             self._was_stopped = not self._failure
         await self.attempt.terminate(grace)

@@ -27,6 +27,12 @@ from .steps import Steps
 if TYPE_CHECKING:
     from ...stacks.messages import NcclAnswer, RankStacks
 
+_JOB_ATTACH_TIMEOUT = 60.0
+"""How long a job in the foreground waits for the command that submitted it."""
+_RESULT_OFFERED_TIMEOUT = 86400.0
+"""How long an agent without a master stays after its last job, to tell a new one the result."""
+_RESULT_SAVED_TIMEOUT = 0.5
+"""If the master has not taken a job's result by then, its host writes that to its own disk."""
 _ProcessKey = tuple[int, int, int]
 """Job, attempt and rank."""
 _PORT_VARIABLES = ("NCCL_RAS_ADDR", "MASTER_PORT", "JAX_COORDINATOR_ADDRESS")
@@ -69,7 +75,7 @@ class JobRunner:
         if any(not each.has_exited for each in lasting if each.launch["phase"] != "prepare"):
             return True
         has_results = any(each.launch["phase"] != "prepare" for each in lasting)
-        return has_results and time.monotonic() - self._last_exit < timeouts.RESULT_OFFERED
+        return has_results and time.monotonic() - self._last_exit < _RESULT_OFFERED_TIMEOUT
 
     def running_jobs(self) -> list[int]:
         return sorted({job for job, _, _ in self._running()})
@@ -214,7 +220,7 @@ class JobRunner:
         """Unless the master takes it at once, as is usual."""
         await attempt.wait_for_exit()
         self._last_exit = time.monotonic()
-        if not await attempt.wait_for_close(timeouts.RESULT_SAVED):
+        if not await attempt.wait_for_close(_RESULT_SAVED_TIMEOUT):
             await self._results.save(attempt.report())
 
     async def _await_earlier_attempts(self, attempt: LocalAttempt) -> None:
@@ -248,7 +254,7 @@ class JobRunner:
                 process.hang_up()
 
         self._unattached[key] = process
-        asyncio.get_running_loop().call_later(timeouts.JOB_ATTACH, give_up)
+        asyncio.get_running_loop().call_later(_JOB_ATTACH_TIMEOUT, give_up)
 
     def _send_report(self, attempt: LocalAttempt) -> None:
         async def send() -> None:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ...base import timeouts
 from ...base.rpc import RemoteError
 from ...cluster.host.logs import EVENT_KINDS, PIECE
 from ..messages import LEVELS, Level
 
+_LOG_SEARCH_TIMEOUT = 10.0
+"""CPU time for matching one chunk. A search cannot be cancelled in any other way."""
 _LONGEST_LINE = 2**24
 
 
@@ -92,11 +93,11 @@ class LogFilter:
 @contextmanager
 def _cpu_time_limit() -> Iterator[None]:
     def give_up(*_: object) -> None:
-        what = f"the pattern took over {timeouts.LOG_SEARCH:g} s to search a few lines"
+        what = f"the pattern took over {_LOG_SEARCH_TIMEOUT:g} s to search a few lines"
         raise RemoteError(what, "a simpler one, with no leading .* and no nested repeats")
 
     signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, timeouts.LOG_SEARCH)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _LOG_SEARCH_TIMEOUT)
     try:
         yield
     finally:

@@ -24,6 +24,8 @@ from ...base.tls import TlsSocket
 from . import fuse
 from .polling import is_readable_soon
 
+_MOUNT_CONNECTION_TIMEOUT = 1.0
+"""For each try to reach a mount's server again. The kernel's own tries grow ever rarer."""
 T = TypeVar("T")
 
 PREFIX = Struct("<I4xQ")
@@ -165,7 +167,7 @@ class Channel:
         was_silent = False
         while True:
             try:
-                return exchange(self._connection or self.connect(timeouts.MOUNT_CONNECTION))
+                return exchange(self._connection or self.connect(_MOUNT_CONNECTION_TIMEOUT))
             except ssl.SSLCertVerificationError:
                 raise Lost("another cluster has its server's port") from None
             except ConnectionRefusedError:

@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from ...base import timeouts
 from ...base.debug import ignoring
 from ...base.waiting import first, settle
 from ...cluster.host import processes
 from ...cluster.host.agent.attempt import Attempt
 from ...cluster.host.agent.family import find_members
-from ..messages import NoStack, ProcessStack, ThreadStack
+from ..messages import STACK_ANSWER_TIMEOUT, NoStack, ProcessStack, ThreadStack
 from .dump import parse_dump
 from .hook._gpulaunch_responder import FILE_PREFIX, SIGNAL
 
@@ -116,7 +115,7 @@ async def _ask_responder(responder: _Responder, gil_wait: float) -> _Answer:
 
         token = f"{os.urandom(8).hex()}\n"  # The responder repeats it after the stacks.
         os.write(requests, token.encode())
-        deadline = time.monotonic() + timeouts.STACK_ANSWER
+        deadline = time.monotonic() + STACK_ANSWER_TIMEOUT
         waited = 0.0
         thread = f"/proc/{responder.pid}/task/{responder.thread_id}"
         while waited < gil_wait:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...base import timeouts
 from ...cluster.host.agent.supervisor import SupervisedProcess
-from ..messages import NcclAnswer, ProcessStack, RankStacks
+from ..messages import GIL_HELD_TIMEOUT, NcclAnswer, ProcessStack, RankStacks
 from .ask import ask_families, families
 from .nccl import ask_nccl
 from .saved import format_saved
 
+_GIL_HELD_AT_END_TIMEOUT = 0.3
+"""The same for a process that is about to be ended."""
 Ranks = Mapping[tuple[int, int], SupervisedProcess]
 """By job and rank. All have started."""
 
 
 async def rank_stacks(ranks: Ranks) -> list[RankStacks]:
-    stacks = await _ask(list(ranks.values()), timeouts.GIL_HELD)
+    stacks = await _ask(list(ranks.values()), GIL_HELD_TIMEOUT)
     return [
         RankStacks(job=job, rank=rank, processes=each)
         for (job, rank), each in zip(ranks, stacks, strict=True)
@@ -25,7 +26,7 @@ async def rank_stacks(ranks: Ranks) -> list[RankStacks]:
 
 async def save_stacks(ranks: Ranks, reason: str) -> None:
     """Write each one's stacks to its log, as events, which count as none of its own output."""
-    stacks = await _ask(list(ranks.values()), timeouts.GIL_HELD_AT_END)
+    stacks = await _ask(list(ranks.values()), _GIL_HELD_AT_END_TIMEOUT)
     for process, each in zip(ranks.values(), stacks, strict=True):
         if each:
             heading = f"{reason}; this is where it was:"

@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import closing
 
-from ...base import timeouts
 from ...base.debug import ignoring
 from ...base.tcp_table import sockets_at
 from ...cluster.host import processes
-from ..messages import NcclAnswer
+from ..messages import NCCL_STATUS_TIMEOUT, NcclAnswer
 
+_NCCL_GREETING_TIMEOUT = 2.0
 _LARGEST_ANSWER = 2**20
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1", "::1": "::1"}
 
@@ -31,7 +31,7 @@ async def ask_nccl(address: str, pids: Iterable[int]) -> NcclAnswer | None:
         return None
     text = ""
     with ignoring(OSError, ValueError, asyncio.TimeoutError):
-        text = await asyncio.wait_for(_read_status(ips[0], int(port)), timeouts.NCCL_STATUS)
+        text = await asyncio.wait_for(_read_status(ips[0], int(port)), NCCL_STATUS_TIMEOUT)
     return NcclAnswer(port=int(port), text=text)
 
 
@@ -41,7 +41,7 @@ async def _read_status(ip: str, port: int) -> str:
         # The second limits its wait for a silent rank, in seconds.
         for line, reply in (b"CLIENT PROTOCOL 2\n", b"SERVER PROTOCOL "), (b"TIMEOUT 1\n", b"OK"):
             writer.write(line)
-            greeting = await asyncio.wait_for(reader.readline(), timeouts.NCCL_GREETING)
+            greeting = await asyncio.wait_for(reader.readline(), _NCCL_GREETING_TIMEOUT)
             if not greeting.startswith(reply):
                 return ""
         writer.write(b"VERBOSE STATUS\n")

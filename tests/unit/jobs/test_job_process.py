@@ -135,7 +135,7 @@ async def test_pythons_folder_goes_in_front_only_if_it_must(
 
 @pytest.mark.parametrize(("handling", "status"), [("1", 1), ("2", 0)])
 async def test_a_rank_is_ended_once_nccl_has_given_up(start, monkeypatch, handling, status):
-    monkeypatch.setattr(timeouts, "NCCL_DUMP", 0)
+    monkeypatch.setattr("gpulaunch.jobs.host.process._NCCL_DUMP_TIMEOUT", 0)
     said = "[rank0]:[E1230 ProcessGroupNCCL.cpp:2395] failure detected by watchdog at work sequence"
     script = f"trap 'exit 0' TERM; echo '{said}'; sleep {600 if status else 1} & wait"
     env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": handling}

@@ -8,6 +8,8 @@ from simulation import GRACE, LONG, SILENCE
 
 from gpulaunch.base import timeouts
 from gpulaunch.base.rpc import RemoteError
+from gpulaunch.jobs.host import attempts
+from gpulaunch.jobs.messages import JOB_CAUSE_TIMEOUT
 
 LOST_A_PEER = ["RuntimeError: Connection closed by peer"]
 
@@ -33,7 +35,7 @@ async def test_ranks_meet_on_their_first_host_and_end_with_the_one_that_fails(cl
     first, second, third = cluster.running()
     assert len({each.spec["env"]["MASTER_PORT"] for each in cluster.running()}) == 1
     first.exit(1, last_lines=LOST_A_PEER)
-    await cluster.advance(timeouts.JOB_CAUSE - 1)
+    await cluster.advance(JOB_CAUSE_TIMEOUT - 1)
     assert second.is_alive  # It may be the cause, and still be on its way out.
     second.exit(7)
     job = await cluster.job(1)
@@ -149,13 +151,13 @@ async def test_a_host_that_cannot_start_jobs_is_passed_over_until_it_can(cluster
     await cluster.submit(4)
     pinned = await cluster.submit(hosts=["b"])
     await cluster.end(1)
-    await cluster.advance(timeouts.HOST_TRIAL + 1)
+    await cluster.advance(attempts._HOST_TRIAL_TIMEOUT + 1)
     assert await cluster.states() == ["succeeded", "running", "queued", "queued", "queued"]
     what = "b, which cannot start jobs (/jobs: No space left on device)"
     assert (await cluster.job(pinned))["waiting_for"] == what
 
     cluster["b"].disk_error = None
-    await cluster.advance(timeouts.HOST_TRIAL)
+    await cluster.advance(attempts._HOST_TRIAL_TIMEOUT)
 
     job = await cluster.job(3)
     assert (job["state"], job["attempt"], hosts_of(job)) == ("running", 1, ["b"])
@@ -300,5 +302,5 @@ async def test_a_plain_exec_runs_on_a_host_that_cannot_start_other_jobs(cluster)
     await cluster.submit()
     job = await cluster.job(await cluster.submit(gpus=None, hosts=["b"], is_attached=True))
     assert job["state"] == "running"
-    assert job["notes"] == ["on b it runs in /, since /jobs: No space left on device"]
+    assert job["notes"] == ["on b it runs in /proc, since /jobs: No space left on device"]
     assert list(cluster.master.agent.workload.queue.summary()["faults"]) == ["b"]

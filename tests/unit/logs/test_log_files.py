@@ -207,7 +207,7 @@ async def test_a_closed_log_hears_its_last_writer_and_then_holds_no_descriptor(t
 
 
 async def test_a_pattern_that_would_run_for_ever_is_given_up(tmp_path, log, monkeypatch):
-    monkeypatch.setattr(timeouts, "LOG_SEARCH", 0.05)
+    monkeypatch.setattr("gpulaunch.logs.host.filter._LOG_SEARCH_TIMEOUT", 0.05)
     await write(log, b"a" * 100 + b"\n")
     with pytest.raises(RemoteError, match="the pattern took over"):
         await read(tmp_path, grep="(a+)+b")

@@ -15,7 +15,6 @@ import pytest
 from in_process import PATIENCE, wait_for
 
 import gpulaunch
-from gpulaunch.base import timeouts
 from gpulaunch.cluster.host import processes
 from gpulaunch.stacks.host import ask
 from gpulaunch.stacks.host.nccl import ask_nccl
@@ -57,7 +56,7 @@ def copy_hook(folder):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts a script with the hook, and returns once it has printed a number."""
-    monkeypatch.setattr(timeouts, "STACK_ANSWER", PATIENCE)
+    monkeypatch.setattr(ask, "STACK_ANSWER_TIMEOUT", PATIENCE)
     hook, started = copy_hook(tmp_path), []
 
     def start(script, python=(sys.executable,), prelude=PRELUDE, **env):
@@ -258,7 +257,7 @@ async def test_nccl_is_asked_only_where_the_job_itself_listens(start):
 
 
 async def test_a_silent_nccl_is_given_up(monkeypatch):
-    monkeypatch.setattr(timeouts, "NCCL_GREETING", 0.05)
+    monkeypatch.setattr("gpulaunch.stacks.host.nccl._NCCL_GREETING_TIMEOUT", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         assert await ask_nccl(f"localhost:{port}", [os.getpid()]) == {"port": port, "text": ""}

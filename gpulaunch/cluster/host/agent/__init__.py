@@ -1,4 +1,4 @@
-"""The agent: one small process per host and cluster, which never imports Dask.
+"""The agent: one small process per host and cluster, which imports only the standard library.
 
 It supervises the host's processes, owns their logs, and answers on a Unix socket.
 """

@@ -147,10 +147,10 @@ class Launcher:
     def command_env(self, extra: Mapping[str, str], workdir: str = "") -> dict[str, str]:
         """The variables of a user's command: a login's, and those that lead to the cluster."""
         workdir = workdir or self.assignment["workdir"]
-        # A job must find the variables under which the fork server has imported its modules.
+        # A command must find the variables under which the fork server has imported its modules.
         base = self._env if self.has_pre_imports else self._stated_env
         env = {"PYTHONFAULTHANDLER": "1", **base, **self.cluster_env, "PWD": workdir, **extra}
-        env = activated(self.python, env, env)  # The job may have its own search paths.
+        env = activated(self.python, env, env)  # It may have its own search paths.
         if "PATH" in extra or not self._is_python_on_path:
             prepend_path(env, "PATH", os.path.dirname(self.python["executable"]))
         uploads = self.directory / rundir.UPLOADS

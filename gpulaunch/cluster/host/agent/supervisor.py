@@ -271,12 +271,12 @@ class Supervisor:
         ]
 
     def note_xid(self, xid: Xid) -> None:
-        """It concerns those who have that GPU and, unless a job has it, those who may use any."""
+        """It concerns those who have that GPU and, unless it is reserved, those who may use any."""
         if self._xids.add(xid):
             self.launcher.log.event(str(xid), alarm=True)
         users = self._gpu_users()
         concerned = [each for each in users if set(xid.uuids).intersection(each.use["uuids"])]
-        if not any(each.use["job"] for each in concerned):
+        if not any(each.process.spec["role"] == "transient" for each in concerned):
             concerned += [each for each in users if not each.use["uuids"]]
         for process, attempt, _ in concerned:
             if attempt.xids.add(xid):

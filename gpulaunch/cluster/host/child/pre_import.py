@@ -1,4 +1,4 @@
-"""The fork server's import of the user's modules, and when a job cannot make use of it."""
+"""The fork server's import of the user's modules, and when a script cannot make use of it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from pkgutil import iter_modules
 from ..activation import CODE_VARIABLE
 
 set_at_import: dict[str, str] = {}
-"""The variables that the imports have changed, as they would have in the job itself."""
+"""The variables that the imports have changed, as they would have in the script itself."""
 _read_at_import: dict[str, tuple[str, str | None]] = {}
 """For each variable, the module whose import read it, and the value that it had before."""
 _started_threads: list[str] = []
 """The modules whose import left a thread running."""
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", CODE_VARIABLE)
-"""A job's only add gpulaunch's own folders. The finder of editable installs reads the last."""
+"""A script's only add gpulaunch's own folders. The finder of editable installs reads the last."""
 
 
 def import_all(modules: list[str]) -> None:
@@ -47,7 +47,7 @@ def import_all(modules: list[str]) -> None:
 def why_fresh(arguments: list[str], env: dict[str, str], folders: list[str]) -> str | None:
     """Why `python ARGUMENTS` would not behave in this fork as in a fresh interpreter.
 
-    `folders` are those of the job's `sys.path` that the fork server did not have.
+    `folders` are those of the script's `sys.path` that the fork server did not have.
     """
     is_module = arguments[0] == "-m"
     if not is_module and not (arguments[0].endswith(".py") and os.path.isfile(arguments[0])):

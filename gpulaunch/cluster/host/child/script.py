@@ -32,7 +32,7 @@ def run_script(connection: socket.socket) -> NoReturn:
         os._exit(1)
     command = setup["spec"]["command"]
     env = setup["spec"]["env"]
-    # Of the fork server's path, the run directory and its own PYTHONPATH are not the job's.
+    # Of the fork server's path, the run directory and its own PYTHONPATH are not the script's.
     installed = sys.path[1 + len(_python_path(os.environ)) :]
     set_up_process(setup["spec"], setup["context"], "python")
     os.environ.update(set_at_import)
@@ -48,8 +48,6 @@ def run_script(connection: socket.socket) -> NoReturn:
 
     sys.orig_argv = list(command)
     invalidate_caches()
-    if "dask.config" in sys.modules:  # It has read the variables before there was a scheduler.
-        sys.modules["dask.config"].refresh()
     try:
         _run_as_main(arguments)
     except (Exception, KeyboardInterrupt) as error:

@@ -175,7 +175,7 @@ class AgentManager:
     async def _await_stop(
         self, run: RunId, stopping: Awaitable[AgentStatus], request: StopRequest
     ) -> AgentStatus:
-        """An agent that waits out its jobs' own graces gets more time for as long as it answers."""
+        """An agent that waits out its processes' own graces gets more time for as long as it answers."""
         task = asyncio.ensure_future(stopping)
         patience = 2 * request["grace"] + timeouts.AGENT_STOP
         while not await first(task, timeout=patience):

@@ -8,7 +8,7 @@ import os
 import sys
 
 from ....base.rpc import RemoteError
-from ...facts import HostFacts, ProbeRequest, SoftwareFacts, WorkloadPython
+from ...facts import HostFacts, ProbeRequest, SoftwareFacts
 from .. import processes
 from ..activation import activated
 
@@ -23,7 +23,7 @@ async def gather_facts(request: ProbeRequest, software_source: bytes) -> HostFac
     driver = await gpus.read_driver(timeout) if timeout else gpus.NO_DRIVER
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     return HostFacts(
-        **await _describe_software(request["python"], software_source),
+        **await _describe_software(request, software_source),
         machine=processes.machine(),
         environment=system.nccl_settings() | variables,
         cpus=sorted(os.sched_getaffinity(0)),
@@ -56,17 +56,18 @@ async def _has_gpu_gres() -> bool:
     return bool(process.returncode) or b"gpu" in output
 
 
-async def _describe_software(python: WorkloadPython, source: bytes) -> SoftwareFacts:
+async def _describe_software(request: ProbeRequest, source: bytes) -> SoftwareFacts:
     """Run `software` in the workload's Python, which is often this very one."""
     from . import software
 
-    command = [python["executable"]]
-    if command == [sys.executable]:
-        return software.describe()
+    python = request["python"]
+    if python["executable"] == sys.executable:
+        return software.describe(request["packages"])
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *command,
+        python["executable"],
         "-",
+        *request["packages"],
         stdin=pipe,
         stdout=pipe,
         stderr=pipe,

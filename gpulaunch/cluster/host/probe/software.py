@@ -16,27 +16,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ...facts import SoftwareFacts
 
-_PACKAGES = (
-    "dask",
-    "distributed",
-    "bokeh",
-    "cudf",
-    "cupy",
-    "dask_cuda",
-    "distributed_ucxx",
-    "rmm",
-    "torch",
-    "ucp",
-)
 _CUDA_FOLDERS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/usr/lib/cuda")
 
 
-def describe() -> SoftwareFacts:
+def describe(names: list[str]) -> SoftwareFacts:
     installed = {path: distributions_in(path) for path in sys.path}
     return {
         "python": sys.executable,
         "python_version": "{}.{}.{}".format(*sys.version_info),
-        "packages": packages(),
+        "packages": packages(names),
         "installed": {path: found for path, found in installed.items() if found},
         "ucx_modules": ucx_modules(),
         "sanitizer": sanitizer(),
@@ -66,11 +54,11 @@ def changes_since(installed: dict[str, dict[str, str]]) -> list[str]:
     return changes
 
 
-def packages() -> dict[str, str]:
+def packages(names: list[str]) -> dict[str, str]:
     """Versions by import name. The version is empty where no metadata tells it."""
     versions = {k: v for path in reversed(sys.path) for k, v in distributions_in(path).items()}
-    # A bare folder of that name, such as ~/dask, would count as a namespace package.
-    specs = filter(None, map(find_spec, _PACKAGES))
+    # A bare folder of that name, such as ~/torch, would count as a namespace package.
+    specs = filter(None, map(find_spec, names))
     found = [spec.name for spec in specs if spec.origin]
     return {name: versions.get(name, "") for name in found}
 
@@ -108,4 +96,4 @@ def ucx_modules() -> list[str]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe()))
+    print(json.dumps(describe(sys.argv[1:])))

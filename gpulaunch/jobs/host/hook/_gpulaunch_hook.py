@@ -17,6 +17,8 @@ def start() -> None:
         __import__("_gpulaunch_ranks").start()
     if SHARED_VARIABLE in os.environ:
         sys.addaudithook(_refuse_rmtree_of_shared)
+    if "dask.config" in sys.modules:  # A fork has read the variables before there was a scheduler.
+        sys.modules["dask.config"].refresh()
     sys.path[:] = [each for each in sys.path if each not in (own, stacks)]
 
 
