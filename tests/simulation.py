@@ -32,6 +32,7 @@ from gpulaunch.jobs.host import (
 )
 from gpulaunch.jobs.host.gpus import GpusUnusable
 from gpulaunch.jobs.host.transitions import apply
+from gpulaunch.jobs.messages import UNFINISHED
 
 SILENCE = 20
 GRACE = 3
@@ -379,7 +380,29 @@ async def _save_no_stacks(runner, job, reason):
     pass
 
 
+def _check(state):
+    """What must hold of the queue after every event."""
+    held = {}
+    for job in state.unfinished.values():
+        assert job.status["state"] in UNFINISHED and job.id not in state.ended
+        assert state.outcomes[job.id - 1] == ord(" ")
+        assert (job.id in state.placed) == bool(job.attempt)
+        awaited = state.dependencies.awaited.get(job.id, set())
+        assert [bool(awaited), job.id in state.queue, bool(job.attempt)].count(True) == 1
+        if job.status["state"] == "queued":
+            assert awaited == state.unfinished.keys() & {*job.after, *job.after_any}
+            assert not any(map(state.has_failed, job.after)), "it can no longer start"
+        if job.attempt:
+            assert job.attempt.pending_hosts, "its attempt is over"
+            assert (job.status["state"] == "queued") == (job.attempt.phase == "prepare")
+            for place in job.attempt.held_places:
+                for slot in place.slots:
+                    assert held.setdefault((place.host, slot), job.id) == job.id, "a shared GPU"
+    assert held == state.queue.holders
+    assert sum(state.counts().values()) == state.last_number
+
+
 def _checked_apply(state, event, now):
     instructions = apply(state, event, now)
-    state.check()
+    _check(state)
     return instructions

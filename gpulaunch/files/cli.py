@@ -144,8 +144,9 @@ def _print_inventory(items: dict[str, list[KeptItem]]) -> None:
             groups.setdefault((item["kind"], item["state"], place), []).append(item)
         for (kind, state, place), group in groups.items():
             path = f"{place} ({len(group)} starts)" if len(group) > 1 else group[0]["path"]
-            size = format_size(sum(item["size"] for item in group))
-            hosts.setdefault((_KINDS[kind], size, state, path), []).append(label)
+            size = sum(item["size"] for item in group)
+            if size or state == "unused":
+                hosts.setdefault((_KINDS[kind], format_size(size), state, path), []).append(label)
     if hosts:
         rows = ((fold_names(labels), *row) for row, labels in hosts.items())
         print_table(("Hosts", "What", "Size", "State", "Path"), rows)

@@ -145,7 +145,7 @@ class Transfer:
     _missing: dict[str, MissingObjects | None] = field(default_factory=dict)
     _broken_links: set[tuple[str, str]] = field(default_factory=set)
     _ssh_only: set[str] = field(default_factory=set)
-    """The hosts to which a direct connection from here has broken off."""
+    """The hosts to which a direct connection from here has failed."""
     _broken_rounds: int = 0
     _stuck_rounds: int = 0
     _done: int = 0
@@ -257,6 +257,8 @@ class Transfer:
         if label not in self._ssh_only:
             connection = await connect_directly(calls, self.settings, size)
         if not connection:
+            if size >= _WORTH_A_CONNECTION:
+                self._ssh_only.add(label)
             await self._send_batches(offsets, calls.take_batch, _BATCHES_UNDER_WAY)
             if has_next:
                 await calls.take_batch(b"")

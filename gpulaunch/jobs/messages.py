@@ -213,22 +213,19 @@ class AttemptLaunch(TypedDict):
     """Whether its host promises to end it once it has been without a master for too long."""
 
 
-class _NewProcessExit(TypedDict, total=False):
-    gpu_error: GpuError | None
-    was_killed: bool
-    """Whether it, or a process that it had started, outlived the grace."""
-
-
-class ProcessExit(_NewProcessExit):
+class ProcessExit(TypedDict):
     exit_code: int | None
     """None if it was lost."""
     what: str
     was_stopped: bool
     """Whether gpulaunch had signalled it."""
+    was_killed: bool
+    """Whether it, or a process that it had started, outlived the grace."""
     last_lines: list[str]
     traceback_age: float | None
     """Seconds since the traceback with which its output ends began."""
     findings: int | None
+    gpu_error: GpuError | None
 
 
 def unrun_exit(exit_code: int | None, what: str, was_stopped: bool = False) -> ProcessExit:
@@ -237,9 +234,11 @@ def unrun_exit(exit_code: int | None, what: str, was_stopped: bool = False) -> P
         exit_code=exit_code,
         what=what,
         was_stopped=was_stopped,
+        was_killed=False,
         last_lines=[],
         traceback_age=None,
         findings=None,
+        gpu_error=None,
     )
 
 

@@ -20,6 +20,7 @@ from ...base.debug import ignoring
 from ...base.rpc import RemoteError
 from ...base.waiting import background
 from ...cluster.host.agent.coordinator import Coordinator, CoordinatorLink
+from ...cluster.host.rundir import sync_to_disk
 from ...cluster.messages import CodeAssignment
 from ..calls import CODE_SOURCE, CodeSourceCalls
 from ..messages import Place, PutLayer, PutListing, StoreName
@@ -29,7 +30,7 @@ from .job_files import JobFileCopy, origin_of
 from .manifest import Entry
 from .put_data import PutData
 from .source import CodeSource, WrittenFiles
-from .store import ObjectStore, ObjectWriter, sync_path
+from .store import ObjectStore, ObjectWriter
 
 T = TypeVar("T")
 
@@ -206,7 +207,7 @@ class SyncedCode:
                 (notes / name).touch()
             if is_durable:
                 self._store.make_durable()
-                sync_path(notes)
+                sync_to_disk(notes)
 
         with ignoring(OSError):  # On a full disk, an `exec` must still run.
             await asyncio.to_thread(keep)

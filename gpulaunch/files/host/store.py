@@ -14,6 +14,7 @@ from typing import BinaryIO
 from ...base.debug import ignoring
 from ...base.locks import IN_USE, lock
 from ...base.rpc import RemoteError
+from ...cluster.host.rundir import sync_to_disk
 from .batches import Batch, Outgoing, Piece, pack, unpack
 from .disk import is_within
 from .manifest import Entry, Hasher, ManifestRoot, decode_part, digest_of
@@ -84,7 +85,7 @@ class ObjectStore:
         with os.scandir(self.directory) as objects:
             fresh = [each.path for each in objects if _changed_at(each) >= last]
         with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
-            list(threads.map(sync_path, [*fresh, str(self.directory)]))
+            list(threads.map(_sync, [*fresh, str(self.directory)]))
         stamp.write_text(str(begun))
 
     def size_without(self, digests: set[str]) -> int:
@@ -137,14 +138,9 @@ class ObjectStore:
             os.unlink(self.path(name))
 
 
-def sync_path(path: str | Path) -> None:
-    """Have a file, or a directory's names, outlast a power cut."""
+def _sync(path: str) -> None:
     with ignoring(FileNotFoundError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_to_disk(Path(path))
 
 
 def _changed_at(entry: os.DirEntry[str]) -> int:

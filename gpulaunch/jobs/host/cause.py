@@ -44,13 +44,13 @@ class RankExit(NamedTuple):
 
     @property
     def gpu_error(self) -> GpuError | None:
-        return self.exit.get("gpu_error")
+        return self.exit["gpu_error"]
 
     @property
     def has_lost_a_peer(self) -> bool:
         """No loss of a peer makes a rank lose its host, or get SIGKILL from a stranger."""
         is_from_outside = self.has_failed and self.exit["exit_code"] in (None, _KILLED)
-        if is_from_outside and not self.exit.get("was_killed"):
+        if is_from_outside and not self.exit["was_killed"]:
             return False
         return not (self.gpu_error or self.has_cuda_error) and lost_a_peer(self.exit["last_lines"])
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import time
 from functools import partial
 from pathlib import Path
 from stat import S_ISREG
 from typing import TYPE_CHECKING
 
-from ...base.debug import ignoring
+from ...base.debug import ignoring, logger
 from ...base.rpc import RemoteError, describe_os_error
 from ...base.text import name_some
 from ...base.waiting import background
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _SHORTEST_LOOK_INTERVAL = 0.2
 _SHARE_OF_TIME_FOR_LOOKS = 0.02
+_LOST_WRITE = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 class JobDirectories:
@@ -178,7 +180,7 @@ async def _check_data(code: SyncedCode, job: int) -> str | None:
     return None
 
 
-async def _make_durable(attempt: LocalAttempt) -> None:
+async def _make_durable(attempt: LocalAttempt) -> str | None:
     """Its success will outlast a power cut, so the files that others are to read must too."""
     from ...files.host.checkout import Checkout  # An agent without synced code does without.
 
@@ -186,11 +188,16 @@ async def _make_durable(attempt: LocalAttempt) -> None:
         root = Path(attempt.workdir)
         files = [root / name for name, found in Checkout(root).written() if S_ISREG(found.st_mode)]
         for path in {*files, *(each.parent for each in files)}:
-            with ignoring(OSError):
+            with ignoring(FileNotFoundError, PermissionError):
                 rundir.sync_to_disk(path)
 
-    with ignoring(OSError):
+    try:
         await asyncio.to_thread(flush)
+    except OSError as error:
+        if error.errno in _LOST_WRITE:
+            return f"wrote files that its disk has not kept: {error.strerror}"
+        logger.debug("the files of %s could not be flushed: %s", attempt.workdir, error)
+    return None
 
 
 async def _watch_for_files(attempt: LocalAttempt) -> None:

@@ -272,7 +272,7 @@ class QueuedJob:
         assert self.attempt
         self.attempt.exits[rank] = RankExit(self.attempt.places[rank].host, ended, when)
         self.status["processes"][rank]["exit_code"] = ended["exit_code"]
-        if ended.get("was_killed"):
+        if ended["was_killed"]:
             self.status["killed"].append(rank)
         if ended["findings"] is not None:
             self.status["findings"] = (self.status["findings"] or 0) + ended["findings"]

@@ -169,9 +169,10 @@ class LocalAttempt:
         except RefusalError as error:
             self._refusal = error.refusal
         except OSError as error:
-            if self.spec.is_plain_exec:  # Where none of its files can be taken for the job's own.
-                self.workdir = "/"
-                self.notes.append(f"on {self.host} it runs in /, since {describe_os_error(error)}")
+            if self.spec.is_plain_exec:
+                self.workdir = "/proc"  # Where not even root's `rm -r *` removes anything.
+                why = describe_os_error(error)
+                self.notes.append(f"on {self.host} it runs in /proc, since {why}")
                 self._is_ready = True
             else:
                 self._refusal = Refusal(blames="host", what=describe_os_error(error), obstacles=[])

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ...base.text import fold_numbers
-from ..messages import UNFINISHED, JobState, JobStatus
+from ..messages import JobState, JobStatus
 from .dependencies import Dependencies
 from .events import GivenUp, Instruction
 from .job import Attempt, QueuedJob
@@ -173,27 +173,6 @@ class QueueState:
             jobs = [number for number in numbers if self.unfinished[number].queued_at < since]
             if jobs:
                 yield GivenUp(jobs, "lost", f"it can no longer run: {why}")
-
-    def check(self) -> None:
-        """Raise AssertionError unless the state is consistent. It looks at every job."""
-        held: dict[tuple[str, int], int] = {}
-        for job in self.unfinished.values():
-            assert job.status["state"] in UNFINISHED and job.id not in self.ended
-            assert self.outcomes[job.id - 1] == _UNFINISHED
-            assert (job.id in self.placed) == bool(job.attempt)
-            awaited = self.dependencies.awaited.get(job.id, set())
-            assert [bool(awaited), job.id in self.queue, bool(job.attempt)].count(True) == 1
-            if job.status["state"] == "queued":
-                assert awaited == self.unfinished.keys() & {*job.after, *job.after_any}
-                assert not any(map(self.has_failed, job.after)), "it can no longer start"
-            if job.attempt:
-                assert job.attempt.pending_hosts, "its attempt is over"
-                assert (job.status["state"] == "queued") == (job.attempt.phase == "prepare")
-                for place in job.attempt.held_places:
-                    for slot in place.slots:
-                        assert held.setdefault((place.host, slot), job.id) == job.id, "a shared GPU"
-        assert held == self.queue.holders
-        assert sum(self.counts().values()) == self.last_number
 
 
 def _describe_awaited(numbers: Collection[int]) -> str:

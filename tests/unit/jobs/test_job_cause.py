@@ -6,19 +6,14 @@ import pytest
 
 from gpulaunch.jobs.host.cause import RankExit, find_cause
 from gpulaunch.jobs.host.last_words import lost_a_peer
+from gpulaunch.jobs.messages import unrun_exit
 
 GLOO = "RuntimeError: [../gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.1.0.2]:4"
 
 
 def ended(time, code=1, line="", age=None, stopped=False):
-    exit = {
-        "exit_code": code,
-        "what": f"ended with {code}",
-        "was_stopped": stopped,
-        "last_lines": [line],
-        "traceback_age": age,
-        "findings": None,
-    }
+    exit = unrun_exit(code, f"ended with {code}", stopped)
+    exit |= {"last_lines": [line], "traceback_age": age}
     return RankExit("host", exit, time)
 
 

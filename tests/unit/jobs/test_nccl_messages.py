@@ -10,6 +10,7 @@ import pytest
 
 from gpulaunch.jobs.host.cause import RankExit, find_cause
 from gpulaunch.jobs.host.output import JobOutput
+from gpulaunch.jobs.messages import unrun_exit
 
 DATA = Path(__file__).parents[2] / "data/nccl"
 XID = {"what": "GPU 0 reported Xid 43", "age": 1}
@@ -25,7 +26,7 @@ def output_of(fault, rank, skipped="$^"):
 
 def ended(output, time, code, was_stopped=False, **more):
     lines = {"last_lines": output.last_lines(), "traceback_age": output.traceback_age()}
-    exit = {"exit_code": code, "what": "ended", "was_stopped": was_stopped, **lines, **more}
+    exit = unrun_exit(code, "ended", was_stopped) | lines | more
     return RankExit("host", exit, time)
 
 

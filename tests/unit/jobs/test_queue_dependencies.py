@@ -75,7 +75,7 @@ async def test_a_name_means_its_latest_submit(cluster):
 
 async def test_a_long_chain_is_cancelled_whole(cluster, monkeypatch):
     await cluster.start(a=1)
-    monkeypatch.setattr(type(cluster.master.agent.workload.queue.state), "check", lambda _: None)
+    monkeypatch.setattr("simulation._check", lambda _: None)
     await cluster.submit()
     for number in range(1, 1200):
         await cluster.jobs.submit_jobs([{"command": ["x"], "gpus": 1, "after": [str(number)]}])

@@ -150,7 +150,7 @@ class RunDirectory:
         await self.listen(handlers)
 
     def _store_uploads(self, files: Mapping[str, bytes]) -> None:
-        """A link leads to the latest version. Running processes still import from the earlier ones."""
+        """A link leads to the latest version. Running processes still import earlier ones."""
         version = hashlib.sha256(marshal.dumps(sorted(files.items()), 2)).hexdigest()[:8]
         rundir.write_files(self.path / f"{rundir.UPLOADS}-{version}", files)
         link = self.path / f".{rundir.UPLOADS}"

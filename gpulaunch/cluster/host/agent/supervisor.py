@@ -276,7 +276,7 @@ class Supervisor:
             self.launcher.log.event(str(xid), alarm=True)
         users = self._gpu_users()
         concerned = [each for each in users if set(xid.uuids).intersection(each.use["uuids"])]
-        if not any(each.process.spec["role"] == "transient" for each in concerned):
+        if not any(each.use["job"] for each in concerned):
             concerned += [each for each in users if not each.use["uuids"]]
         for process, attempt, _ in concerned:
             if attempt.xids.add(xid):

@@ -175,7 +175,7 @@ class AgentManager:
     async def _await_stop(
         self, run: RunId, stopping: Awaitable[AgentStatus], request: StopRequest
     ) -> AgentStatus:
-        """An agent that waits out its processes' own graces gets more time for as long as it answers."""
+        """An agent that waits out its processes' graces gets more time while it answers."""
         task = asyncio.ensure_future(stopping)
         patience = 2 * request["grace"] + timeouts.AGENT_STOP
         while not await first(task, timeout=patience):
