@@ -79,6 +79,12 @@ def test_an_old_clone_at_the_clients_path_does_not_pass_for_its_directory(files,
     assert verdicts == ["allowed", "refused", "refused"]
 
 
+def test_a_large_file_that_differs_only_at_its_end_is_another_version(files, tmp_path):
+    (tmp_path / "client/project/table").write_bytes(bytes(20 * 2**20) + b"new")
+    (tmp_path / "host/work/table").write_bytes(bytes(20 * 2**20) + b"old")
+    assert verdict(files, "table", False) == "refused"
+
+
 def test_without_its_client_no_absent_file_of_the_project_passes_for_an_answer(files):
     files.has_left = True
     verdicts = [verdict(files, path, False) for path in ("same", "nowhere", "../project/same")]

@@ -239,8 +239,9 @@ def _describe_process(pid: int, memory: int | None) -> GpuProcess:
 
 def _cluster_in(arguments: list[str]) -> str | None:
     """Those of gpulaunch's own processes end in `DIRECTORY ROLE CLUSTER FD`, for all to see."""
-    if len(arguments) > 4 and os.path.basename(arguments[-4]).startswith(rundir.PREFIX):
-        return arguments[-2] if arguments[-1].isdigit() else None
+    words = " ".join(arguments).split()  # An agent shows all of them as one.
+    if len(words) > 4 and os.path.basename(words[-4]).startswith(rundir.PREFIX):
+        return words[-2] if words[-1].isdigit() else None
     return None
 
 

@@ -70,7 +70,7 @@ def kind_of(path: str) -> str:
 
 
 def digest_of(path: str) -> str | None:
-    """A digest of a file's size and first 16 MiB, or None if there is no file to read."""
+    """A digest of a file's content, or None if there is no file to read."""
     with suppress(OSError):
         info = os.stat(path)
         if stat.S_ISREG(info.st_mode):
@@ -80,8 +80,11 @@ def digest_of(path: str) -> str | None:
 
 @lru_cache(4096)
 def _digest(path: str, size: int, changed: int) -> str:
+    digest = hashlib.sha256()
     with open(path, "rb") as file:
-        return f"{size}-{hashlib.sha256(file.read(2**24)).hexdigest()}"
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def names_in(path: str) -> list[bytes]:
