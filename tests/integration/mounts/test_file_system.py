@@ -259,6 +259,21 @@ def test_the_server_holds_few_descriptors(shared):
     assert shared.c("os.listdir()") == ["f"]
 
 
+@pytest.mark.extended
+@pytest.mark.timeout(900)
+def test_a_quarter_of_a_million_files_cost_the_server_little(shared):
+    server = psutil.Process(shared.export.server.pid)
+    before = server.memory_info().rss
+    seen = 0
+    for folder in range(50):
+        shared.a(f"os.mkdir('{folder}')")
+        shared.a(f"for n in range(5000): os.mknod(f'{folder}/{{n}}')")
+        seen += shared.b(f"sum(p.stat().st_size + 1 for p in Path('{folder}').iterdir())")
+    assert seen == 250_000
+    assert server.num_fds() < nodes.MOST_PINS + 30
+    assert server.memory_info().rss < before + 10 * 2**20
+
+
 @BOTH_KERNELS
 def test_fio_finds_what_it_wrote(hosts, shared):
     common = "--size=8m", "--verify=crc32c", "--verify_fatal=1", f"--directory={shared.point}"
