@@ -25,7 +25,7 @@ class FileThread:
     """Runs functions in the order given. Unlike asyncio's executor, it never delays the exit."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._busy_since = math.inf
 
@@ -37,7 +37,7 @@ class FileThread:
         if not self._thread.ident:
             self._thread.start()
         outcome: Future[T] = Future()
-        self._jobs.put((work, outcome))
+        self._waiting.put((work, outcome))
         return asyncio.wrap_future(outcome)
 
     async def run(self, directory: Path, work: Callable[[], T]) -> T:
@@ -55,9 +55,9 @@ class FileThread:
 
     def _serve(self) -> None:
         while True:
-            self._run_job(*self._jobs.get())
+            self._run_one(*self._waiting.get())
 
-    def _run_job(self, work: Callable[[], T], outcome: Future[T]) -> None:
+    def _run_one(self, work: Callable[[], T], outcome: Future[T]) -> None:
         if outcome.set_running_or_notify_cancel():
             self._busy_since = time.monotonic()
             try:

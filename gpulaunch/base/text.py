@@ -27,7 +27,7 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def one_line(text: str) -> str:
-    """A user's text, such as a job's name, with no control character and no line break."""
+    """A user's text, such as a name, with no control character and no line break."""
     return " ".join(escape_control_chars(text).split())
 
 

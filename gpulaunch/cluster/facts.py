@@ -49,7 +49,7 @@ class Gpu(TypedDict):
     cpus: list[int]
     processes: list[GpuProcess]
     reserved_by: GpuProcess | None
-    """The agent that has reserved it for a job."""
+    """The agent that has reserved it."""
     is_exclusive: bool
     """Whether its compute mode lets only one process use it at a time."""
     health: Health
@@ -86,14 +86,14 @@ class GpuUse(TypedDict):
     uuids: list[str]
     """The GPUs that are set aside for it. Empty if it may use any."""
     name: str
-    """The worker's or the job's."""
-    job: int | None
-    rank: int | None
-    """None unless the job has ranks."""
+    is_reserved: bool
+    """Whether it has them to itself, as a worker has not."""
+    numbers: dict[str, int]
+    """What its workload counts it as, such as `{"rank": 3}`."""
 
 
 class GpuClaim(GpuUse):
-    """A running worker or process of a job, as its agent knows it."""
+    """A running process's use of the GPUs, as its agent knows it."""
 
     cluster: str
     pid: int

@@ -120,7 +120,7 @@ class CodeAssignment(TypedDict):
     jobs_directory: str
     snapshot: str
     is_used_by_workers: bool
-    """Whether a job may be a Dask client, whose paths must then exist on every host."""
+    """Whether workers serve other processes, whose paths must then exist on every host."""
 
 
 class _SyncedCode(TypedDict, total=False):

@@ -165,7 +165,7 @@ def _is_shown_by_its_job(occupant: NamedOccupant, others: Sequence[NamedOccupant
     if not (occupant.found and occupant.found["kind"] == "reservation"):
         return False
     for other in others:
-        is_worker = other.claim and other.claim["job"] is None
+        is_worker = other.claim and not other.claim["is_reserved"]
         is_of_holder = (other.user, other.cluster) == (occupant.user, occupant.cluster)
         if other is not occupant and is_of_holder and not is_worker:
             return True

@@ -74,7 +74,7 @@ def choice(*choices: str) -> Callable[[object], str]:
 
 def count(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,6}", str(value).strip()):
-        raise ValueError("expected a whole number")
+        raise ValueError("expected a whole number, from 0 to 999999")
     return int(str(value))
 
 

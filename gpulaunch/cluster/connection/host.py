@@ -28,7 +28,8 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _CLOCK_TOLERANCE = 0.5
-_FREQUENT_CALLS = ("feed", "feed_job")
+_FEEDING = "feed"
+"""How the names of calls begin that carry a stream's input. They are too many to log."""
 
 
 class HostConnection:
@@ -191,7 +192,7 @@ class _HostChannel:
 @contextmanager
 def _logged(label: str, what: str) -> Iterator[None]:
     """Log a step and its duration for -v. Never its arguments, which may be secret."""
-    if what in _FREQUENT_CALLS or not logger.isEnabledFor(logging.DEBUG):
+    if what.startswith(_FEEDING) or not logger.isEnabledFor(logging.DEBUG):
         yield
         return
     logger.debug("%s: %s ...", label, what)

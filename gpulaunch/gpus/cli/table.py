@@ -206,11 +206,12 @@ def describe_occupant(occupant: NamedOccupant) -> Spans:
         return [(command, "") if command else ("a process that cannot be seen", "dim")]
     if not claim:
         return [(f"cluster {cluster}", "cyan"), (f": {command}", "")]
-    if claim["job"] is None:
+    numbers = claim["numbers"]
+    if "job" not in numbers:
         return [(f"worker {one_line(claim['name'])} of {cluster}", "cyan")]
-    rank = "" if claim["rank"] is None else f" rank {claim['rank']}"
+    rank = f" rank {numbers['rank']}" if "rank" in numbers else ""
     name = "" if one_line(claim["name"]) in command else f" ({one_line(claim['name'])})"
-    return [(f"job {claim['job']}{name}{rank} of {cluster}", "cyan"), (f": {command}", "")]
+    return [(f"job {numbers['job']}{name}{rank} of {cluster}", "cyan"), (f": {command}", "")]
 
 
 def _card_columns(

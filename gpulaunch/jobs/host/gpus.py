@@ -128,11 +128,14 @@ def gpu_use(host: JobsAssignment, attempt: AttemptLaunch, launch: ProcessLaunch)
     if request.placement == "per-gpu":  # It also sees the GPUs of the host's other ranks.
         slots = [slots[int(launch["env"]["LOCAL_RANK"])]]
     uuids = (host["gpus"][slot]["uuid"] for slot in slots)
+    numbers = {"job": attempt["job"]}
+    if request.has_ranks:
+        numbers["rank"] = launch["rank"]
     return GpuUse(
         uuids=[uuid for uuid in uuids if uuid],
         name=request.name,
-        job=attempt["job"],
-        rank=launch["rank"] if request.has_ranks else None,
+        is_reserved=True,
+        numbers=numbers,
     )
 
 

@@ -29,8 +29,8 @@ def claim(index, **facts):
     return {
         "uuids": [make_gpu(index)["uuid"]],
         "name": "ddp.py",
-        "job": 3,
-        "rank": None,
+        "is_reserved": True,
+        "numbers": {"job": 3},
         "cluster": "lab",
         "pid": 50,
         "tag": 9,
@@ -69,7 +69,10 @@ def test_processes_are_named_in_gpulaunchs_terms_where_they_have_any():
         make_gpu(2, processes=[process("me", 60, [])]),
         make_gpu(3, processes=[process("bob", launched_by="theirs")]),
         make_gpu(4, processes=[process(None)]),
-        claims=[claim(1, rank=2), claim(2, job=None, name="a-gpu2", pid=60, tag=10, command=[])],
+        claims=[
+            claim(1, numbers={"job": 3, "rank": 2}),
+            claim(2, is_reserved=False, numbers={}, name="a-gpu2", pid=60, tag=10, command=[]),
+        ],
     )
     assert who(found) == [
         [("ann", "python train.py --to /x")],

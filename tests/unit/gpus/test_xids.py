@@ -50,7 +50,7 @@ def run(supervisor, name, uuids, job=None, status=1):
     command = ["sh", "-c", f"until [ -e gate ]; do sleep 0.02; done; exit {status}"]
     spec = process_spec(name, command=command, env=supervisor.launcher.command_env({}))
     process = SupervisedProcess(supervisor, spec)
-    process.gpu_use = {"uuids": uuids, "name": name, "job": job, "rank": None}
+    process.gpu_use = {"uuids": uuids, "name": name, "is_reserved": bool(job), "numbers": {}}
     return process
 
 

@@ -65,7 +65,9 @@ class SupervisedProcess:
         """Its standard streams, if not /dev/null and the log."""
         self.gpu_use: GpuUse | None = None
         if spec["uuid"]:
-            self.gpu_use = GpuUse(uuids=[spec["uuid"]], name=spec["name"], job=None, rank=None)
+            self.gpu_use = GpuUse(
+                uuids=[spec["uuid"]], name=spec["name"], is_reserved=False, numbers={}
+            )
         self._supervisor = supervisor
         self._restarts = 0
         self._last_end: str | None = None
@@ -276,7 +278,7 @@ class Supervisor:
             self.launcher.log.event(str(xid), alarm=True)
         users = self._gpu_users()
         concerned = [each for each in users if set(xid.uuids).intersection(each.use["uuids"])]
-        if not any(each.use["job"] for each in concerned):
+        if not any(each.use["is_reserved"] for each in concerned):
             concerned += [each for each in users if not each.use["uuids"]]
         for process, attempt, _ in concerned:
             if attempt.xids.add(xid):

@@ -50,7 +50,7 @@ async def _run(connection: socket.socket) -> NoReturn:
             await _run_entry_point(setup["spec"], setup["context"], agent, connection)
             status = 0
     except BaseException as error:
-        # Dask wraps it in "failed to start", but the last lines of a log should say why.
+        # A workload may wrap it in "failed to start", but the last lines of a log should say why.
         traceback.print_exception(error.__cause__ or error)
     _exit(status)
 
