@@ -13,7 +13,9 @@ Message = dict[str, Any]
 
 MAX_FRAME = 256 * 2**20
 _HEADER = struct.Struct("!II")
-_BYTES, _RUN = "\0", "\0run"  # No path, variable or option can have such a name.
+# No path, variable or option can have such a name.
+_BYTES = "\0"
+_RUN = "\0run"
 
 
 class FrameError(ConnectionError):

@@ -125,8 +125,7 @@ def _fill(directory: Path, files: Mapping[str, bytes]) -> None:
     for folder in {os.path.dirname(name) for name in files}:
         os.makedirs(directory / folder, 0o700, exist_ok=True)
     for name, data in files.items():
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(f"{directory}/{name}", flags, 0o600), "wb") as file:
+        with open(f"{directory}/{name}", "xb", opener=open_private) as file:
             file.write(data)
 
 
@@ -139,12 +138,17 @@ def is_private(path: Path) -> bool:
     return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o077
 
 
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for `open`, with which a new file is its owner's alone."""
+    return os.open(path, flags, 0o600)
+
+
 def write_private(path: Path, data: bytes, *, durable: bool = False) -> None:
     """Replace a file in one step, readable by its owner alone. `durable`: even in a power cut."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(draft, "xb", opener=open_private) as file:
             file.write(data)
             if durable:
                 file.flush()

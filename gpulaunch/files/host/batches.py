@@ -18,7 +18,8 @@ _HEADER_PER_PIECE = 100
 _THREADS = max(1, min((os.cpu_count() or 1) // 2, 8))
 _AHEAD = 9
 """More than the threads, so that the link has work while a batch is slow to compress."""
-_PLAIN, _COMPRESSED = b"p", b"z"
+_PLAIN = b"p"
+_COMPRESSED = b"z"
 """A batch's first byte."""
 _BYTES_PER_SECOND = {6: 25e6, 1: 60e6}
 """About what one core compresses at these levels of zlib."""

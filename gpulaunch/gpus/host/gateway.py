@@ -42,7 +42,7 @@ class _Surveyor:
         )
 
     async def _claims_of(self, run: RunId) -> list[GpuClaim]:
-        """None if its agent is frozen, or of another release. Then only the cluster gets named."""
+        """Empty if its agent is frozen, or of another release. Then only the cluster is named."""
         with ignoring(RemoteError, OSError, asyncio.TimeoutError):
             agent = await self.agents.agent(run)
             return await asyncio.wait_for(agent.gpu_claims(), timeouts.AGENT_ANSWER)

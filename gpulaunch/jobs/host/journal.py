@@ -94,7 +94,7 @@ class Journal:
             directory.parent.mkdir(0o700, parents=True, exist_ok=True)
             directory.mkdir(0o700, exist_ok=True)
             for path, lines in archived.items():
-                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as f:
+                with open(path, "ab", opener=rundir.open_private) as f:
                     f.write(b"\n" + b"".join(lines))  # That ends what a full disk left of a line.
                     f.flush()
                     os.fdatasync(f.fileno())

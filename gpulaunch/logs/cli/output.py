@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpulaunch.base.text import escape_control_chars
+from gpulaunch.cluster.host.rundir import open_private
 from gpulaunch.errors import Error, InputError, Problem
 from gpulaunch.logs.lines import LogLine
 
 _COLOURS = {"debug": "\x1b[2m", "info": "", "warning": "\x1b[33m", "error": "\x1b[31m"}
-_LABEL, _PLAIN = "\x1b[36m", "\x1b[0m"
+_LABEL = "\x1b[36m"
+_PLAIN = "\x1b[0m"
 
 
 def _text_of(line: LogLine) -> str:
@@ -109,13 +111,8 @@ class JsonFormat(LogFormat):
         return "".join(json.dumps(line.as_json()) + "\n" for line in lines).encode()
 
 
-def _private(path: str, flags: int) -> int:
-    """A saved log is its owner's alone, as it was on its host."""
-    return os.open(path, flags, 0o600)
-
-
 class LogFiles:
-    """Writes `logs --save`: one file for each log, named after its source."""
+    """Writes `logs --save`: one private file for each log, named after its source."""
 
     def __init__(self, directory: str, new_format: Callable[[], LogFormat]) -> None:
         self.formats: dict[str, LogFormat] = {}
@@ -137,7 +134,9 @@ class LogFiles:
         try:
             for name, own in by_name.items():
                 format = self.formats.setdefault(name, self._new_format())
-                with open(self._directory / (name + self._suffix), "ab", opener=_private) as file:
+                with open(
+                    self._directory / (name + self._suffix), "ab", opener=open_private
+                ) as file:
                     file.write(format.render(own))
         except OSError as error:
             raise Error(self._problem(f"cannot be written: {error.strerror}")) from None

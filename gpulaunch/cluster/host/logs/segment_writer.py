@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ....base.debug import ignoring
+from ..rundir import open_private
 from . import ALARM, STAMP_SIZE, format_entries, losses, segment_path, segments
 
 SEGMENT_SIZE = 64 * 2**20
@@ -45,7 +46,7 @@ class SegmentWriter:
     def _append(self, entries: bytes) -> int:
         """Returns the number of bytes that were stored, which are always whole entries."""
         try:
-            with open(self._segment_with_room(len(entries)), "ab", 0, opener=_private) as file:
+            with open(self._segment_with_room(len(entries)), "ab", 0, opener=open_private) as file:
                 written = file.write(entries)
                 whole = entries.rfind(b"\n", 0, written) + 1
                 if whole < written:
@@ -93,7 +94,3 @@ class SegmentWriter:
 
     def _path(self, offset: int) -> Path:
         return segment_path(self._directory, self._source, offset)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
