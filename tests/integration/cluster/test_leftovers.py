@@ -105,6 +105,7 @@ def test_a_tasks_shared_memory_is_removed(lab, end):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_stop_spares_another_cluster_and_a_hand_started_worker(lab):
     a = lab.host("a")
     for name in ("default", "default2"):
@@ -124,6 +125,7 @@ def test_stop_spares_another_cluster_and_a_hand_started_worker(lab):
 
 @pytest.mark.parametrize("rebooted", [False, True])
 @pytest.mark.extended
+@pytest.mark.safety
 def test_stop_spares_processes_that_have_our_old_pids(lab, rebooted):
     a = lab.host("a", gpus=1)
     start(lab, "a")

@@ -52,6 +52,7 @@ def sockets(directory, names):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_users_who_share_a_host_do_not_collide(lab, tmp_path):
     a = lab.host("a")
     a.add_user("ann")

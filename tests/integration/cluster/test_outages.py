@@ -92,6 +92,7 @@ def test_client_shutdown_ends_the_whole_cluster_once_its_jobs_have_ended(lab):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_a_host_that_is_cut_off_rejoins_and_no_crash_is_counted(lab):
     _, b = lab.hosts("a", "b", gpus=1)
     start(lab, "a,b")

@@ -27,6 +27,7 @@ def refusal(lab, *arguments):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_stop_ends_only_the_run_in_its_record(lab, tmp_path):
     ours, theirs = ({"XDG_STATE_HOME": tmp_path / name} for name in ("ours", "theirs"))
     start(lab, "a", "--no-dask", "--idle-timeout=0.1s", env=ours)
@@ -50,6 +51,7 @@ def test_stop_ends_only_the_run_in_its_record(lab, tmp_path):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_a_new_start_spares_a_strangers_cluster_on_a_host_of_its_old_record(lab, tmp_path):
     theirs = {"XDG_STATE_HOME": tmp_path}
     start(lab, "b", "--idle-timeout=0.1s")

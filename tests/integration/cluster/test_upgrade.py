@@ -115,6 +115,7 @@ def test_the_last_releases_cluster_is_read_and_stopped_and_its_json_keys_stay(la
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_the_first_releases_cluster_is_read_and_stopped(lab, tmp_path):
     a = lab.host("a", gpus=1)
     lab.gpulaunch("start", "--hosts=a", python=release_python(FIRST, tmp_path))

@@ -105,6 +105,7 @@ def test_a_client_in_another_copy_of_the_project_is_refused(lab):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_a_host_that_joins_gets_the_code_of_the_other_workers(lab):
     edit(lab, "joined")
     assert python(lab, "main.py").stdout == "joined\n"

@@ -188,6 +188,7 @@ def test_parquet_and_zarr_are_written_read_back_and_fetched_in_one_run(module_la
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_on_a_host_that_cannot_mount_the_task_fails_and_says_why(module_lab):
     ran, _ = round_trip(module_lab, "no-fuse", None, "--workdir=/tmp", check=False)
     assert ran.returncode == 1

@@ -86,6 +86,7 @@ def test_nothing_is_sent_that_cannot_run_or_does_not_fit(lab):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_an_interrupted_environment_is_never_used_and_two_starts_share_one(lab):
     host = lab.host("a", gpus=1)
     make_venv(venv := lab.controller.home / "venv", "/usr/bin/python3")

@@ -203,6 +203,7 @@ def test_a_file_that_changes_on_the_way_is_named(lab, data):
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_a_disk_that_fills_up_fails_only_its_own_host(lab, data):
     with stalling_uplink(lab.controller, 3):
         putting = lab.spawn("put", data, "--host=a,b")

@@ -6,6 +6,7 @@ from job_helpers import GATED, job_when
 
 
 @pytest.mark.extended
+@pytest.mark.safety
 def test_a_waiting_job_keeps_its_environment_through_a_reboot_of_the_master(lab):
     a, b = lab.hosts("a", "b")
     remove_python(a, b)

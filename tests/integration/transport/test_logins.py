@@ -124,6 +124,7 @@ def test_forty_hosts_behind_a_bastion_as_it_comes(lab):
 
 @pytest.mark.parametrize("slow", ["a", "alias"])
 @pytest.mark.extended
+@pytest.mark.safety
 def test_two_names_of_one_machine_give_no_gpu_two_workers(lab, slow):
     a, _ = lab.hosts("a", "b", gpus=2)
     # Either name may be the first to get in.
