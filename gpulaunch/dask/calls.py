@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..base.interface import Interface
 from .messages import Activity, Departure, Likeness, WorkerExit
@@ -46,6 +46,13 @@ class WorkersCodeCalls(Protocol):
 
     async def see_job(self, job: int, path: str) -> None:
         """Have that job's directory on this host too, if possible at the path that the job has."""
+
+
+class ClientCalls(Protocol):
+    """A task's question to its client. It goes to the agent, the coordinator and the scheduler."""
+
+    async def ask_client(self, client: str, question: str, path: str) -> Any:
+        """The client's answer about a file of its machine, or None if it gives none."""
 
 
 class WorkerParentCalls(Protocol):
@@ -99,6 +106,7 @@ DASK: Interface[DaskCalls] = Interface(DaskCalls)
 DASK_EVENTS: Interface[DaskEventCalls] = Interface(DaskEventCalls)
 WORKERS_CODE: Interface[WorkersCodeCalls] = Interface(WorkersCodeCalls)
 ADMISSION: Interface[AdmissionCalls] = Interface(AdmissionCalls)
+CLIENT: Interface[ClientCalls] = Interface(ClientCalls)
 WORKER_PARENT: Interface[WorkerParentCalls] = Interface(WorkerParentCalls)
 SCHEDULER_PARENT: Interface[SchedulerParentCalls] = Interface(SchedulerParentCalls)
 SCHEDULER: Interface[SchedulerCalls] = Interface(SchedulerCalls)

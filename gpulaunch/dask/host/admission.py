@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class _Client:
 
 
 class Admission(SchedulerPlugin):
-    """Admits clients, and passes the workers' questions on to them."""
+    """Admits clients, and answers `ClientCalls` by asking them."""
 
     def __init__(
         self,
@@ -86,7 +87,6 @@ class Admission(SchedulerPlugin):
         """By unfinished task: the other clients that need it too, with the keys that they await."""
         scheduler.handlers |= {
             INTRODUCE: self._serve,
-            "gpulaunch_ask_client": self._ask,
             "gpulaunch_see_job": self._see_job,
         }
 
@@ -208,8 +208,7 @@ class Admission(SchedulerPlugin):
 
     # For the workers
 
-    async def _ask(self, client: str, question: str, path: bytes) -> Any:
-        """The client's answer about a file of its machine, or None if it gives none."""
+    async def ask_client(self, client: str, question: str, path: str) -> Any:
         asked = self._admitted.get(client)
         if not asked:
             return None
@@ -217,7 +216,7 @@ class Admission(SchedulerPlugin):
         answer = asked.questions[number] = asyncio.Future()
         try:
             with ignoring(OSError):
-                await asked.comm.write((number, question, path))
+                await asked.comm.write((number, question, os.fsencode(path)))
                 await first(answer, timeout=_CLIENT_ANSWER_TIMEOUT)
         finally:
             del asked.questions[number]

@@ -78,6 +78,18 @@ class ClientFiles:
         elif is_within(path, self.origin.root):  # As where the host has an old clone there.
             self._check_same(path, path)
 
+    def check_found(self, path: str) -> None:
+        """Raises RuntimeError if what this host has there is a copy of what the client lacks."""
+        root = self.origin.root
+        if is_within(path, self._workdir):
+            theirs = _moved(path, self._workdir, root)
+            is_copy = self._stands_for == root and is_within(os.path.realpath(path), self._workdir)
+        else:
+            theirs = path
+            is_copy = is_within(path, root) and self._may_be_clients(path)
+        if root and is_copy and self._ask("kind", theirs) == "" and _holds_files(path):
+            self._refuse(f"use {theirs}, which this host has and its client's machine lacks")
+
     def is_own(self, path: str, writes: bool) -> bool:
         """Whether a file in its directory may be another for another client with the same code."""
         if self.directory != self.origin.cwd:
@@ -107,10 +119,23 @@ class ClientFiles:
 
     def _check_same(self, path: str, theirs: str) -> None:
         if os.path.isdir(path):
-            if set(self._ask("names", theirs) or ()) - set(names_in(path)):
-                self._refuse(f"list {theirs}, of which this host lacks a part")
-        elif self._ask("digest", theirs) not in (None, digest_of(path)):
+            self._check_listing(path, theirs)
+            return
+        digest = self._ask("digest", theirs)
+        if digest is None:
+            self.check_found(path)
+        elif digest != digest_of(path):
             self._refuse(f"read {theirs}, of which this host has another version")
+
+    def _check_listing(self, path: str, theirs: str) -> None:
+        names = self._ask("names", theirs)
+        if names is None:
+            return
+        ours = set(names_in(path))
+        if set(names) - ours:
+            self._refuse(f"list {theirs}, of which this host lacks a part")
+        for name in ours - set(names):
+            self.check_found(os.path.join(path, os.fsdecode(name)))
 
     def _may_be_clients(self, path: str) -> bool:
         if any(is_within(path, each) for each, is_shared in self._shared.items() if is_shared):
@@ -160,6 +185,14 @@ class ClientFiles:
 
 def _moved(path: str, old: str, new: str) -> str:
     return os.path.normpath(os.path.join(new, os.path.relpath(path, old)))
+
+
+def _holds_files(path: str) -> bool:
+    """A link is none. Those to put and shared directories, and their folders, are only here."""
+    if os.path.islink(path):
+        return False
+    below = (os.path.join(path, os.fsdecode(name)) for name in names_in(path))
+    return not os.path.isdir(path) or any(map(_holds_files, below))
 
 
 def _first_missing(path: str) -> str | None:

@@ -21,7 +21,7 @@ from ...base.waiting import background, first
 from ...cluster.calls import CHILD
 from ...cluster.host import rundir
 from ...cluster.messages import ChildContext
-from ..calls import ADMISSION, SCHEDULER, SCHEDULER_PARENT
+from ..calls import ADMISSION, CLIENT, SCHEDULER, SCHEDULER_PARENT
 from ..messages import Activity, FailedTask
 from . import compat
 from .admission import Admission
@@ -67,6 +67,7 @@ class AgentSchedulerPlugin(SchedulerPlugin):
                 self._forget_user_code,
             )
             scheduler.add_plugin(self._admission, name="gpulaunch-admission")
+            agent.handlers |= CLIENT.handlers(self._admission)
         agent.handlers |= {**SCHEDULER.handlers(self), **CHILD.handlers(_Closer(scheduler))}
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:

@@ -15,8 +15,9 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +27,10 @@ from dask.base import annotate
 from distributed import Worker
 
 from ...base.debug import ignoring
+from ...base.rpc import Peer, RemoteError
+from ...cluster.host import rundir
 from ...files.host import project
+from ..calls import CLIENT
 from . import compat
 from .admission import USED_OWN_FILES
 from .client_files import ClientFiles, is_within
@@ -65,14 +69,13 @@ class _Task:
 class TaskFiles:
     """One worker's working directory and audit hook."""
 
-    def __init__(self, worker: Worker, workdir: str, own: Sequence[str]) -> None:
+    def __init__(self, worker: Worker, workdir: str, scratch: str, run_directory: str) -> None:
         self._worker = worker
         self._workdir = os.path.realpath(workdir)
+        self._agent_socket = os.path.join(run_directory, rundir.SOCKET)
         self._read_only = [self._workdir, str(project.put_path(Path(self._workdir).parents[1]))]
-        self._hosts_own = [*own, worker.local_directory, *_system_directories()]
-        self._loop = asyncio.get_running_loop()
+        self._hosts_own = [scratch, run_directory, worker.local_directory, *_system_directories()]
         self._loop_thread = threading.get_ident()
-        self._pid = os.getpid()
         self._nobody = self._files_of(Origin("", None, "", ""))
         self._clients: dict[str, asyncio.Task[ClientFiles]] = {}
         self._running: tuple[_Task, ...] = ()
@@ -85,7 +88,7 @@ class TaskFiles:
                 self._on_file_event(event, arguments)
 
         sys.addaudithook(audit)
-        _report_failed_stats(self._on_missing)
+        _report_stats(self._on_stat)
 
     @asynccontextmanager
     async def _run_task(
@@ -120,21 +123,24 @@ class TaskFiles:
         return finding.result() if finding.done() else await asyncio.shield(finding)
 
     def _files_of(self, origin: Origin) -> ClientFiles:
-        def ask(question: str, path: str) -> Any:
-            is_answerable = threading.get_ident() != self._loop_thread and os.getpid() == self._pid
-            if not (origin.client and is_answerable):
-                return None
-
-            async def ask_scheduler() -> Any:
-                return await self._worker.scheduler.gpulaunch_ask_client(
-                    client=origin.client, question=question, path=os.fsencode(path)
-                )
-
-            with ignoring(OSError):
-                return asyncio.run_coroutine_threadsafe(ask_scheduler(), self._loop).result()
-            return None
-
+        ask = functools.partial(self._ask, origin.client)
         return ClientFiles(origin, self._workdir, self._read_only, self._hosts_own, ask)
+
+    def _ask(self, client: str, question: str, path: str) -> Any:
+        """Through the agent. The worker's loop may be waiting for an import that the task is in."""
+
+        async def ask_agent() -> Any:
+            streams = await asyncio.open_unix_connection(self._agent_socket)
+            with closing(Peer.over_streams(*streams, None)) as agent:
+                return await CLIENT.client(agent).ask_client(client, question, path)
+
+        if not client:
+            return None
+        try:
+            with ThreadPoolExecutor(1) as thread:  # The caller's thread may have a loop already.
+                return thread.submit(self._unchecked, asyncio.run, ask_agent()).result()
+        except (OSError, RemoteError) as error:
+            raise RuntimeError(f"A task cannot ask its client about {path}: {error}") from None
 
     def _set_running(self, tasks: tuple[_Task, ...]) -> None:
         """A process has one working directory, so clients that differ in theirs get neither."""
@@ -164,26 +170,35 @@ class TaskFiles:
             if not (event == "os.mkdir" and os.path.isdir(path)):
                 self._unchecked(self._check, path, writes)
 
-    def _on_missing(self, path: str) -> None:
+    def _on_stat(self, path: str, is_found: bool) -> None:
         # Tracebacks and warnings look for a function's source, and do without it.
-        if not (getattr(self._is_checking, "now", False) or path.endswith(".py")):
+        if getattr(self._is_checking, "now", False) or path.endswith(".py"):
+            return
+        if not is_found:
             self._unchecked(self._check, path, False)
+        elif "__pycache__" not in path:
+            for files in {task.files for task in self._possible_callers()}:
+                self._unchecked(files.check_found, os.path.abspath(path))
 
-    def _unchecked(self, function: Any, *arguments: Any) -> None:
+    def _unchecked(self, function: Any, *arguments: Any) -> Any:
         """Call a function whose own use of files is not a task's."""
         self._is_checking.now = True
         try:
-            function(*arguments)
+            return function(*arguments)
         finally:
             self._is_checking.now = False
+
+    def _possible_callers(self) -> tuple[_Task, ...]:
+        """Libraries use threads of their own, so an event may belong to any task that runs."""
+        is_workers_own = threading.get_ident() == self._loop_thread and not _is_task.get()
+        return () if is_workers_own else self._running
 
     def _check(self, path: str, writes: bool) -> None:
         if "__pycache__" in path:
             return
         is_relative = not os.path.isabs(path)
-        # Libraries use threads of their own, so an event may belong to any task that runs.
-        tasks = self._running
-        if not tasks or (threading.get_ident() == self._loop_thread and not _is_task.get()):
+        tasks = self._possible_callers()
+        if not tasks:
             full = os.path.normpath(os.path.join(self._workdir, path))
             if writes and is_within(full, self._workdir):
                 self._nobody.check(full, writes)
@@ -199,18 +214,21 @@ class TaskFiles:
                     task.metadata[USED_OWN_FILES] = True
 
 
-def _report_failed_stats(on_missing: Callable[[str], None]) -> None:
+def _report_stats(on_stat: Callable[[str, bool], None]) -> None:
     """`os.stat` has no audit event, but `os.path.exists` and so zarr 2 go by it."""
     original = os.stat
 
     @functools.wraps(original)
     def stat(path: Any, *, dir_fd: int | None = None, **keywords: Any) -> os.stat_result:
-        try:
+        if dir_fd is not None or isinstance(path, int):
             return original(path, dir_fd=dir_fd, **keywords)
+        try:
+            found = original(path, **keywords)
         except FileNotFoundError:
-            if dir_fd is None:
-                on_missing(os.fsdecode(path))
+            on_stat(os.fsdecode(path), False)
             raise
+        on_stat(os.fsdecode(path), True)
+        return found
 
     stat.__module__ = "os"  # So that it is pickled by its name.
     for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):

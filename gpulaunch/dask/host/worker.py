@@ -108,7 +108,7 @@ def _new_worker(
         if not os.environ.get("CUDA_VISIBLE_DEVICES"):
             worker.metrics.pop("rmm", None)  # It starts CUDA, for which the driver makes all queue.
         if context["code"]:
-            TaskFiles(worker, context["code"], [context["scratch"], context["directory"]])
+            TaskFiles(worker, context["code"], context["scratch"], context["directory"])
         worker.handlers["finish_tasks"] = lambda grace: _finish_tasks(worker, grace)
     return worker
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...base import timeouts
-from ...base.rpc import Handlers, RemoteError
+from ...base.debug import ignoring
+from ...base.rpc import Handlers, Peer, RemoteError
 from ...base.waiting import background, first, settle
 from ...cluster.host.agent.attempt import Attempt
 from ...cluster.host.agent.coordinator import Coordinator, Member
@@ -18,6 +19,7 @@ from ...cluster.messages import ON_REQUEST, AgentStatus, ProcessStatus
 from ...stacks.messages import GIL_HELD_TIMEOUT
 from ..calls import (
     ADMISSION,
+    CLIENT,
     DASK,
     DASK_EVENTS,
     SCHEDULER,
@@ -47,6 +49,7 @@ _DEPARTURE_REASON_TIMEOUT = 5.0
 _WORKLOAD_ANSWER_TIMEOUT = timeouts.AGENT_ANSWER - 1
 """How long an agent waits for the scheduler's part of a status."""
 _MEMORY_INTERVAL = 0.2
+_ASKING_PAUSE = 0.2
 _HUNG = (
     "gave no heartbeat for distributed.scheduler.worker-ttl, as when a task hangs or holds the "
     "GIL, so the scheduler dropped it"
@@ -58,7 +61,7 @@ def create(agent: AgentServices, assignment: DaskAssignment) -> HostWorkload:
 
 
 class DaskHostWorkload(HostWorkload):
-    """Answers `DaskCalls` and `DaskEventCalls`."""
+    """Answers `DaskCalls`, `DaskEventCalls` and `ClientCalls`."""
 
     def __init__(self, agent: AgentServices, assignment: DaskAssignment) -> None:
         self.agent = agent
@@ -89,7 +92,7 @@ class DaskHostWorkload(HostWorkload):
         return [spec["name"] for spec in self._assignment["workers"]]
 
     def controller_handlers(self) -> Handlers:
-        return DASK.handlers(self)
+        return {**DASK.handlers(self), **CLIENT.handlers(self)}
 
     def coordinator_handlers(self) -> Handlers:
         of_code = WORKERS_CODE.handlers(self.code) if self.code else {}
@@ -97,6 +100,7 @@ class DaskHostWorkload(HostWorkload):
 
     def on_member_joined(self, member: Member) -> None:
         if self._scheduler:
+            member.peer.handlers |= CLIENT.handlers(self)
             self._scheduler.inform(member)
 
     def on_coordinator_lost(self) -> None:
@@ -169,6 +173,17 @@ class DaskHostWorkload(HostWorkload):
             if each
         ]
 
+    async def ask_client(self, client: str, question: str, path: str) -> Any:
+        """It waits out an outage. One that lasts ends the worker that asks."""
+        link = self.agent.link
+        while True:
+            await self.has_scheduler.wait()
+            peer = self._scheduler_peer() if isinstance(link, Coordinator) else link.peer
+            assert peer
+            with ignoring(ConnectionError):
+                return await CLIENT.client(peer).ask_client(client, question, path)
+            await asyncio.sleep(_ASKING_PAUSE)
+
     def scheduler_started(self, address: str, snapshot: str | None) -> None:
         if self.code and snapshot:
             self.code.catch_up(snapshot)
@@ -187,10 +202,13 @@ class DaskHostWorkload(HostWorkload):
             worker.removed(pid, why)
 
     def _scheduler_client(self) -> SchedulerCalls:
+        return SCHEDULER.client(self._scheduler_peer())
+
+    def _scheduler_peer(self) -> Peer:
         attempt = self._scheduler.attempt if self._scheduler else None
         if not (attempt and attempt.peer and attempt.is_ready and not attempt.ended.done()):
             raise RemoteError("the scheduler is not running")
-        return SCHEDULER.client(attempt.peer)
+        return attempt.peer
 
     async def _watch_memory(self) -> None:
         while True:

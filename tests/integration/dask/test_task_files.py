@@ -65,7 +65,15 @@ def test_a_task_neither_writes_nor_misses_a_file_of_its_clients_machine(lab):
     found = at_home(
         lab,
         """
-        import xarray, zarr
+        import multiprocessing, xarray, zarr
+
+        async def read_in_a_coroutine(path):
+            return read(path)
+
+        def read_in_a_fork(path):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply(pathlib.Path(path).read_text)
+
         ones = da.ones(1600, chunks=100)
         found = {}
         for place in ("", os.path.abspath("inner"), "/tmp", "out"):
@@ -84,6 +92,11 @@ def test_a_task_neither_writes_nor_misses_a_file_of_its_clients_machine(lab):
             write, "/tmp/r.zarr/x", workers="a-gpu0").result())
         open("config.txt", "w").write("edited")
         found["stale"] = in_task(read, "config.txt")
+        found["stale, in a coroutine"] = in_task(read_in_a_coroutine, "config.txt")
+        found["stale, in a fork"] = in_task(read_in_a_fork, "config.txt")
+        os.remove("config.txt")
+        found["deleted"] = in_task(read, "config.txt")
+        found["deleted, looked for"] = in_task(os.path.exists, "config.txt")
         open("config.txt", "w").write("synced")
         """,
     )
@@ -110,6 +123,33 @@ def test_a_task_still_has_the_code_the_data_and_its_hosts_own_files(lab):
     )
     absent = "FileNotFoundError: [Errno 2] No such file or directory: 'absent'"
     assert found == ["synced", "put", absent, "from a task", False, "synced"]
+
+
+def test_an_import_that_the_workers_loop_waits_for_can_look_for_files(lab):
+    module = """
+        import os, sys, threading, time
+
+        def is_awaited():
+            frame = sys._current_frames()[threading.main_thread().ident]
+            return frame.f_code.co_name == "acquire"
+
+        while os.uname().nodename == "b" and not is_awaited():
+            time.sleep(0.01)
+        HAS_ROCM = os.path.exists("/opt/rocm")
+
+        def answer():
+            return 42
+    """
+    write_files(lab.project, {"library.py": textwrap.dedent(module)})
+    code = """
+        import library, time
+        importing = client.submit(lambda: __import__("library").HAS_ROCM, workers="b-gpu0")
+        while not any(client.run(lambda: "library" in sys.modules).values()):
+            time.sleep(0.01)
+        unpickled_in_the_loop = client.submit(library.answer, workers="b-gpu0")
+        found = [importing.result(30), unpickled_in_the_loop.result(30)]
+    """
+    assert at_home(lab, code) == [False, 42]
 
 
 def test_on_a_shared_disk_it_simply_works(lab, tmp_path):

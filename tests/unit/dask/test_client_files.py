@@ -79,6 +79,33 @@ def test_an_old_clone_at_the_clients_path_does_not_pass_for_its_directory(files,
     assert verdicts == ["allowed", "refused", "refused"]
 
 
+@pytest.mark.parametrize("copy", ["work", "project"])
+def test_what_the_client_has_deleted_is_neither_read_nor_listed_nor_found(files, tmp_path, copy):
+    write_files(tmp_path / "client/project", {"parts/0": ""})
+    write_files(tmp_path / "host" / copy, dict.fromkeys(["parts/0", "parts/1", "gone/a"], ""))
+    paths = [f"../{copy}/{name}" for name in ("parts/0", "parts/1", "parts", "gone")]
+    assert [verdict(files, path, False) for path in paths] == ["allowed", *["refused"] * 3]
+    files.check_found(f"{tmp_path}/host/{copy}/parts")
+    for name in ("parts/1", "gone"):
+        with pytest.raises(RuntimeError, match=f"project/{name}, which this host has and its"):
+            files.check_found(f"{tmp_path}/host/{copy}/{name}")
+
+
+def test_the_way_to_a_shared_directory_need_not_be_the_clients(files, tmp_path):
+    write_files(tmp_path / "client/project", {"runs/notes": ""})
+    write_files(tmp_path / "host/work", {"runs/notes": "", "runs/today/__pycache__/a.pyc": ""})
+    (tmp_path / "host/work/runs/today/out").symlink_to(tmp_path / "host/shared")
+    files.check_found(f"{tmp_path}/host/work/runs/today")
+    assert [verdict(files, path, False) for path in ("runs", "runs/today")] == ["allowed"] * 2
+
+
+def test_a_client_outside_the_project_reads_synced_files_that_it_lacks(files, tmp_path):
+    files.origin = files.origin._replace(cwd=f"{tmp_path}/host/store")
+    files.choose_directory()
+    files.check_found(f"{tmp_path}/host/work/same")
+    assert verdict(files, "same", False) == "allowed"
+
+
 def test_a_large_file_that_differs_only_at_its_end_is_another_version(files, tmp_path):
     (tmp_path / "client/project/table").write_bytes(bytes(20 * 2**20) + b"new")
     (tmp_path / "host/work/table").write_bytes(bytes(20 * 2**20) + b"old")
