@@ -1,6 +1,7 @@
 """A path in a task means what it means to the task's client, with the real zarr and Parquet."""
 
 import json
+import subprocess
 import textwrap
 
 import pandas as pd
@@ -8,6 +9,8 @@ import pytest
 import zarr
 from bare_hosts import write_files
 from directory_helpers import Project
+from faults import status_when
+from lab import wait_until
 
 ADVICE = ("gpulaunch exec", "--on-master", "gpulaunch put", "--shared")
 PRELUDE = """
@@ -150,6 +153,27 @@ def test_an_import_that_the_workers_loop_waits_for_can_look_for_files(lab):
         found = [importing.result(30), unpickled_in_the_loop.result(30)]
     """
     assert at_home(lab, code) == [False, 42]
+
+
+@pytest.mark.extended
+def test_a_question_to_the_client_waits_out_an_outage(lab, tmp_path):
+    code = f"""
+        def read_once_cut_off():
+            os.system("touch {tmp_path}/begun")
+            os.system("until [ -e {tmp_path}/cut ]; do sleep 0.02; done")
+            return read("config.txt")
+
+        open("config.txt", "w").write("edited")
+        found = in_task(read_once_cut_off)
+        open("config.txt", "w").write("synced")
+    """
+    command = "python", "-c", script("gpulaunch.connect()", code)
+    with lab.controller.popen(*command, cwd=lab.project, stdout=subprocess.PIPE) as client:
+        wait_until((tmp_path / "begun").exists, "the task to begin")
+        with lab.partition("a", "b"):
+            (tmp_path / "cut").touch()
+            status_when(lab, "degraded", "status to notice")
+        assert "of which this host has another version" in client.communicate(timeout=120)[0]
 
 
 def test_on_a_shared_disk_it_simply_works(lab, tmp_path):
