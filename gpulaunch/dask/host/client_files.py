@@ -87,7 +87,7 @@ class ClientFiles:
         else:
             theirs = path
             is_copy = is_within(path, root) and self._may_be_clients(path)
-        if root and is_copy and self._ask("kind", theirs) == "" and _holds_files(path):
+        if root and is_copy and _holds_files(path) and self._ask("kind", theirs) == "":
             self._refuse(f"use {theirs}, which this host has and its client's machine lacks")
 
     def is_own(self, path: str, writes: bool) -> bool:
@@ -122,9 +122,9 @@ class ClientFiles:
             self._check_listing(path, theirs)
             return
         digest = self._ask("digest", theirs)
-        if digest is None:
+        if digest == "":
             self.check_found(path)
-        elif digest != digest_of(path):
+        elif digest and digest != digest_of(path):
             self._refuse(f"read {theirs}, of which this host has another version")
 
     def _check_listing(self, path: str, theirs: str) -> None:

@@ -91,6 +91,15 @@ def test_what_the_client_has_deleted_is_neither_read_nor_listed_nor_found(files,
             files.check_found(f"{tmp_path}/host/{copy}/{name}")
 
 
+def test_a_silent_client_is_waited_for_once_for_a_file(tmp_path):
+    write_files(tmp_path / "work", {"config": ""})
+    asked = []
+    origin = Origin("client", None, "/project", "/project")
+    files = ClientFiles(origin, f"{tmp_path}/work", [], [], lambda *words: asked.append(words))
+    assert verdict(files, "config", False) == "allowed"
+    assert asked == [("digest", "/project/config")]
+
+
 def test_the_way_to_a_shared_directory_need_not_be_the_clients(files, tmp_path):
     write_files(tmp_path / "client/project", {"runs/notes": ""})
     write_files(tmp_path / "host/work", {"runs/notes": "", "runs/today/__pycache__/a.pyc": ""})

@@ -97,10 +97,10 @@ def names_in(path: str) -> list[bytes]:
 
 QUESTIONS: dict[str, Callable[[str], Any]] = {
     "kind": kind_of,
-    "digest": digest_of,
+    "digest": lambda path: digest_of(path) or "",
     "names": names_in,
 }
-"""What a worker can ask a client about a path."""
+"""What a worker can ask a client about a path. No answer is None, which stands for silence."""
 
 
 def _patch(kind: Any) -> None:
