@@ -206,9 +206,9 @@ def describe_occupant(occupant: NamedOccupant) -> Spans:
         return [(command, "") if command else ("a process that cannot be seen", "dim")]
     if not claim:
         return [(f"cluster {cluster}", "cyan"), (f": {command}", "")]
-    numbers = claim["numbers"]
-    if "job" not in numbers:
+    if not claim["is_reserved"]:
         return [(f"worker {one_line(claim['name'])} of {cluster}", "cyan")]
+    numbers = claim["numbers"]
     rank = f" rank {numbers['rank']}" if "rank" in numbers else ""
     name = "" if one_line(claim["name"]) in command else f" ({one_line(claim['name'])})"
     return [(f"job {numbers['job']}{name}{rank} of {cluster}", "cyan"), (f": {command}", "")]
